@@ -10,3 +10,5 @@ prompt_column: null  # for rows of a shape that is not recognised; a.b reaches i
 response_column: null
 id_column: null
 category_column: null
+url: null  # where to fetch the file if there is no path
+sha256: null  # of that file

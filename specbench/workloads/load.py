@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from specbench.decode.requests import Request
 from specbench.errors import InputError
 from specbench.tokenizer import Tokenizer
 from specbench.workloads import builtin
+from specbench.workloads.download import download, file_sha256
 from specbench.workloads.encoding import to_request
 from specbench.workloads.records import at
 from specbench.workloads.rows import Row, read_rows
@@ -29,6 +31,7 @@ class Workload:
     skipped: int = 0
     truncated: int = 0
     retokenized: int = 0  # responses given as text, whose ids may differ from those that the model wrote
+    is_spec_bench: bool = False  # of the whole file, before `limit` and `categories`
 
 
 def load_workload(
@@ -43,9 +46,11 @@ def load_workload(
     """With `replay`, every request has its recorded response; without it, none has."""
     if vocab_size is None and tokenizer is not None:
         vocab_size = tokenizer.vocabulary.size
+    name = _name(settings)
+    settings = _with_local_file(settings, replay)
     source = settings.path or "the built-in workload"
     rows = _rows(settings, tokenizer, vocab_size, replay, max_context)
-    chosen = select(rows, settings.categories, settings.limit, source)
+    chosen, is_spec_bench = select(rows, settings.categories, settings.limit, source)
     used, requests, truncated = [], [], 0
     for row in chosen:
         whole = to_request(row, tokenizer, settings.chat_template)
@@ -60,9 +65,31 @@ def load_workload(
         raise InputError(
             f"No prompt of {source} fits the context of {max_context} tokens; give shorter ones."
         )
-    name = Path(settings.path).name if settings.path else "built-in"
     retokenized = sum(isinstance(row.response, str) for row in used)
-    return Workload(name, requests, _digest(used), len(chosen) - len(used), truncated, retokenized)
+    skipped = len(chosen) - len(used)
+    return Workload(name, requests, _digest(used), skipped, truncated, retokenized, is_spec_bench)
+
+
+def _name(settings: WorkloadSettings) -> str:
+    if settings.path is None and settings.url is not None:
+        return "/".join(settings.url.partition("?")[0].split("/")[3:][-2:])  # spec_bench/question.jsonl
+    return Path(settings.path).name if settings.path else "built-in"
+
+
+def _with_local_file(settings: WorkloadSettings, replay: bool) -> WorkloadSettings:
+    if settings.sha256 is None:
+        return settings
+    if settings.path is None and settings.url is not None:
+        return dataclasses.replace(settings, path=str(download(settings.url, settings.sha256)))
+    # A trace of the questions is another file, and so is a copy with other line ends: no reason to stop.
+    found = settings.path and not replay and file_sha256(Path(settings.path).expanduser())
+    if found and found != settings.sha256:
+        warnings.warn(
+            f"{settings.path} differs from the file that workload.sha256 names, so its results may not "
+            "compare with published ones.",
+            stacklevel=1,
+        )
+    return settings
 
 
 def _rows(

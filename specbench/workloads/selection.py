@@ -24,12 +24,19 @@ def spec_bench_task(category: str | None) -> str | None:
 
 
 def is_spec_bench(categories: Iterable[str | None]) -> bool:
-    """Names such as `math` are common, so it takes all eight of MT-Bench's and none that Spec-Bench lacks."""
-    return MT_BENCH <= {*categories} <= {*MT_BENCH, *SPEC_BENCH_TASKS}
+    """Names such as `math` are common, so it takes all of MT-Bench's or all six tasks, and nothing else."""
+    present = {*categories}
+    tasks = {*map(spec_bench_task, present)}
+    return tasks == {*SPEC_BENCH_TASKS} or (present >= MT_BENCH and tasks <= {*SPEC_BENCH_TASKS})
 
 
-def select(rows: Iterable[Row], categories: Sequence[str] | None, limit: int | None, name: str) -> list[Row]:
-    """In file order. It holds no more than `limit` questions of a category at a time."""
+def select(
+    rows: Iterable[Row], categories: Sequence[str] | None, limit: int | None, name: str
+) -> tuple[list[Row], bool]:
+    """The chosen rows in file order, and whether the file is Spec-Bench's.
+
+    It holds no more than `limit` questions of a category at a time.
+    """
     kept: dict[str | None, list[Question]] = {}
     for place, question in enumerate(_questions(rows)):
         category = question[0].category
@@ -46,7 +53,7 @@ def select(rows: Iterable[Row], categories: Sequence[str] | None, limit: int | N
     for category, group in kept.items():
         tasks[spec_bench_task(category) if by_task else category].append(group)
     chosen = list(_in_turn(_in_turn(groups) for groups in tasks.values()))[:limit]
-    return [row for _, question in sorted(chosen, key=lambda each: each[0]) for row in question]
+    return [row for _, question in sorted(chosen, key=lambda each: each[0]) for row in question], by_task
 
 
 def _questions(rows: Iterable[Row]) -> Iterator[list[Row]]:

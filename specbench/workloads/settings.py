@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ class WorkloadSettings:
     response_column: str | None = None
     id_column: str | None = None
     category_column: str | None = None
+    url: str | None = None
+    sha256: str | None = None
 
     def __post_init__(self) -> None:
         for key in NAME_KEYS:
@@ -43,6 +46,14 @@ class WorkloadSettings:
         require_flag("workload.chat_template", self.chat_template)
         require_choice("workload.too_long", self.too_long, ("refuse", "skip", "truncate"))
         require_choice("workload.format", self.format, FORMATS)
+        if self.url is not None and not re.fullmatch(r"https?://(\[[\da-f:]+\])?[^\s\[\]]+", str(self.url)):
+            raise InputError(f"workload.url is {self.url!r}; give an http(s) address, or set workload.path.")
+        if self.url is not None or self.sha256 is not None:
+            if not (isinstance(self.sha256, str) and re.fullmatch("[0-9a-fA-F]{64}", self.sha256)):
+                raise InputError(
+                    f"workload.sha256 is {self.sha256!r}; give the file's hash, in 64 hex digits."
+                )
+            object.__setattr__(self, "sha256", self.sha256.lower())
 
 
 def _name(key: str, value: Any) -> str:

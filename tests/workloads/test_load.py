@@ -34,6 +34,8 @@ def test_the_config_file_holds_the_settings_and_their_defaults():
         ("too_long", "cut"),
         ("chat_template", 1),
         ("path", ""),
+        ("url", "file:///questions.jsonl"),
+        ("sha256", "abc"),
     ],
 )
 def test_a_bad_setting_is_named(key, value):
@@ -70,6 +72,20 @@ def test_built_in_text_prompts_cover_five_kinds(chat):
 )
 def test_questions_are_taken_evenly_and_in_file_order(tmp_path, categories, keys, expected):
     assert ids(load(of_categories(tmp_path, categories), **keys)) == expected
+
+
+@pytest.mark.parametrize(
+    ("categories", "expected"),
+    [
+        ([*MT_BENCH, "qa"], True),
+        (["writing", *SPEC_BENCH_TASKS[1:]], True),  # a trace of a run with a limit
+        (["math", "coding", "qa"], False),
+        ([*MT_BENCH, "qa", "legal"], False),
+        ([*MT_BENCH, "qa", None], False),
+    ],
+)
+def test_spec_bench_is_told_by_the_whole_file(tmp_path, categories, expected):
+    assert load(of_categories(tmp_path, categories), limit=1, categories="qa").is_spec_bench is expected
 
 
 def test_an_unknown_category_lists_those_present(tmp_path):
