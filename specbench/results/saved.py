@@ -1,0 +1,213 @@
+"""Reads the files of one run's folder. Anyone may have written them, so they are only ever data."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from specbench.errors import InputError
+from specbench.results import schema
+from specbench.results.folder import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_BYTES = 2**28  # of a config, a summary or one line of generations.jsonl
+MOST_DEPTH = 32
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_CONFIG_VERSION = re.compile(r"# specbench run config, format (\d+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedRun:
+    """A finished decode or audit. Each method raises an `InputError` that names the file at fault."""
+
+    path: Path
+    config: dict[str, Any]
+    summary: dict[str, Any]  # summary.json or audit.json
+    is_audit: bool
+
+    @staticmethod
+    def read(path: Path) -> "SavedRun":
+        is_audit = not (path / "summary.json").exists()
+        if is_audit and not (path / "audit.json").exists():
+            raise InputError("unfinished: it has no summary.json")
+        name, fields = ("audit.json", schema.AUDIT) if is_audit else ("summary.json", schema.SUMMARY)
+        summary = _read_json(path / name, fields)
+        run = SavedRun(path, _read_config(path / "config.yaml"), summary, is_audit)
+        if not is_audit:
+            run._check_sizes()
+        return run
+
+    def requests(self) -> Iterator[dict[str, Any]]:
+        with _reading(self.path / "generations.jsonl") as path:
+            for number, line in enumerate(_lines(path), 1):
+                try:
+                    request = json.loads(line)
+                    schema.check(request, schema.REQUEST)
+                except ValueError as error:
+                    raise ValueError(f"line {number}: {getattr(error, 'msg', error)}") from error
+                yield request
+
+    def steps(self) -> "pd.DataFrame":
+        steps = self._table("steps.parquet", schema.STEP_COLUMNS)
+        if steps["emitted"].sum() != self.summary["tokens"]:
+            raise InputError("steps.parquet does not add up to the tokens of summary.json")
+        return steps
+
+    def timing(self) -> "pd.DataFrame | None":
+        if not (self.path / "timing.parquet").exists():
+            return None
+        return self._table("timing.parquet", ("request", "decode_s"))
+
+    def samples(self) -> list[dict[str, Any]]:
+        path = self.path / "samples.json"
+        return _read_json(path, schema.SAMPLES)["samples"] if path.exists() else []
+
+    def _table(self, name: str, columns: tuple[str, ...]) -> "pd.DataFrame":
+        import pandas as pd
+        import pyarrow as pa
+
+        with _parquet(self.path / name) as file:
+            table = file.read()
+            for column in columns:
+                kind = table[column].type if column in table.column_names else pa.null()
+                whole = pa.types.is_integer(kind)
+                if not (whole or (pa.types.is_floating(kind) and column != "request")):
+                    raise ValueError(f"it has no column of numbers called {column}")
+                if table[column].null_count:
+                    raise ValueError(f"the column {column} has gaps")
+            # Column by column, so that the file's own metadata cannot choose pandas types.
+            frame = pd.DataFrame({column: table[column].to_numpy() for column in table.column_names})
+            if not frame["request"].between(0, self.summary["requests"] - 1).all():
+                raise ValueError("it names a request that the run does not have")
+            return frame
+
+    def _check_sizes(self) -> None:
+        """Finds a file that was cut off, or is another run's, without parsing all of it."""
+        with _parquet(self.path / "steps.parquet") as file:
+            if file.metadata.num_rows != self.summary["rounds"]:
+                raise ValueError(f"it has {file.metadata.num_rows} rounds of {self.summary['rounds']}")
+        if (self.path / "timing.parquet").exists():
+            with _parquet(self.path / "timing.parquet"):
+                pass
+        with _reading(self.path / "generations.jsonl") as path:
+            count, last = 0, "{}"
+            for line in _lines(path):
+                count, last = count + 1, line
+            if count != self.summary["requests"]:
+                raise ValueError(f"it has {count} requests of {self.summary['requests']}")
+            json.loads(last)
+
+
+def has_run_config(folder: Path) -> bool:
+    with contextlib.suppress(InputError), _reading(folder / "config.yaml") as path:
+        return bool(_CONFIG_VERSION.match(next(_lines(path), "")))
+    return False
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        if not path.is_file():  # a pipe or a device would be read for ever
+            raise InputError(f"{path.name} is missing")
+        yield path
+    except InputError:
+        raise
+    except RecursionError as error:
+        raise InputError(f"{path.name} is damaged (it is nested too deeply)") from error
+    except OSError as error:
+        raise InputError(f"{path.name} cannot be read ({error.strerror or _brief(error)})") from error
+    except (ValueError, OverflowError, yaml.YAMLError) as error:
+        raise InputError(f"{path.name} is damaged ({_brief(error)})") from error
+
+
+def _brief(error: Exception) -> str:
+    mark = getattr(error, "problem_mark", None)
+    text = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else str(error)
+    return " ".join(text.split())[:200].rstrip(".")
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        return "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open(encoding=_encoding(path)) as file:
+        yield from (line for line in iter(lambda: file.readline(MOST_BYTES), "") if not line.isspace())
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MOST_BYTES:
+        raise ValueError(f"it is over {MOST_BYTES >> 20} MiB")
+    return path.read_text(_encoding(path))
+
+
+def _check_version(path: Path, version: Any) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError("it states no format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path.name} has format {version}, and this specbench reads up to {FORMAT_VERSION}; upgrade it"
+        )
+
+
+@contextlib.contextmanager
+def _parquet(path: Path) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with _reading(path), path.open("rb") as raw:
+        try:
+            file = pq.ParquetFile(raw)
+            _check_version(path, int((file.schema_arrow.metadata or {}).get(b"format_version", 1)))
+            yield file
+        except pa.ArrowException as error:
+            raise ValueError(str(error)) from error
+
+
+def _read_json(path: Path, fields: schema.Fields) -> dict[str, Any]:
+    with _reading(path):
+        content = _plain(json.loads(_text(path)), escaped=False)
+        _check_version(path, content.get("format_version") if isinstance(content, dict) else None)
+        schema.check(content, fields)
+        return content
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        text, depth = _text(path), 0
+        if header := _CONFIG_VERSION.match(text):
+            _check_version(path, int(header[1]))
+        # Events are flat, so aliases and nesting are refused before they can grow.
+        for event in yaml.parse(text, _LOADER):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None):
+                raise ValueError("it uses YAML aliases or tags, which no run writes")
+            if depth > MOST_DEPTH:
+                raise RecursionError
+        config = _plain(yaml.load(text, _LOADER), escaped=True)
+        schema.check(config, schema.CONFIG)
+        return config
+
+
+def _plain(value: Any, escaped: bool, depth: int = 0) -> Any:
+    """`escaped` undoes what keeps a saved `${...}` from being an interpolation. Nothing is resolved."""
+    if depth > MOST_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {key: _plain(item, escaped, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, escaped, depth + 1) for item in value]
+    if escaped and isinstance(value, str) and "\\${" in value:
+        return re.sub(r"(?<!\\)((?:\\\\)*)\\\$\{", lambda found: found[1][::2] + "${", value)
+    if not escaped and isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"it holds the number {value}")
+    return value
