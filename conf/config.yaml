@@ -31,6 +31,13 @@ sampling:
   min_new_tokens: null
   coupled: false      # share noise, so that every proposer gives the same tokens
 
+wandb:
+  mode: disabled      # offline or online also sends each run's numbers and figures to Weights & Biases
+  project: null       # null is WANDB_PROJECT, or specbench
+  entity: null
+  group: null         # null is the sweep's name
+  tags: null
+
 compilation_cache: true  # keep compiled programs on disk
 profiler_dir: null       # write a JAX profiler trace there
 
