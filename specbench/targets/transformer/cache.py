@@ -81,12 +81,22 @@ def write(
 
 
 def gather_path(
-    entries: Entries, length: Int[Array, " rows"], path: Int[Array, "rows width"], count: Int[Array, " rows"]
+    skip_still: bool,
+    entries: Entries,
+    length: Int[Array, " rows"],
+    path: Int[Array, "rows width"],
+    count: Int[Array, " rows"],
 ) -> Entries:
-    """Moves the tree's tokens `path[:count]` to the end of the text."""
+    """Moves the tree's tokens `path[:count]` to the end of the text. A chain's are there already."""
     rows, places = jnp.arange(len(length)), jnp.arange(path.shape[1])
-    moved = jnp.stack([side.get(mode="clip") for side in _at(entries, rows, length[:, None] + path)], axis=3)
-    return write(entries, rows, length, moved, (places < count[:, None]) & (path != places))
+    moves = (places < count[:, None]) & (path != places)
+
+    def move(_: Any, entries: Entries) -> Entries:
+        sides = [side.get(mode="clip") for side in _at(entries, rows, length[:, None] + path)]
+        return write(entries, rows, length, jnp.stack(sides, axis=3), moves)
+
+    # A loop that runs once or not at all: `lax.cond` would copy the cache.
+    return jax.lax.fori_loop(0, moves.any().astype(int), move, entries) if skip_still else move(0, entries)
 
 
 def _at(entries: Entries, rows: Int[Array, " rows"], slots: Int[Array, "rows tokens"]) -> tuple[Any, Any]:

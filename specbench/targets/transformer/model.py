@@ -23,6 +23,7 @@ from specbench.targets.transformer.cache import (
     write,
 )
 from specbench.targets.transformer.network import Network
+from specbench.targets.transformer.tuning import pass_widths
 
 WHOLE = PartitionSpec()
 
@@ -98,7 +99,7 @@ class Transformer(Target):
 
     def keep(self, state: Cache, path: Int[Array, "rows width"], count: Int[Array, " rows"]) -> Cache:
         def step(network: Network, entries: Entries, *rest: Array) -> tuple[None, Entries]:
-            return None, gather_path(entries, *rest)
+            return None, gather_path(network.tuning.skip_still_paths, entries, *rest)
 
         with jax.named_scope("keep"):
             _, entries = self._on_devices(step, state.entries, state.length, path, count)
@@ -169,7 +170,7 @@ def _score(
             (Scores(logits=network.logits(hidden), hidden=hidden), new),
         )
 
-    widths = [*(narrow for narrow in network.tuning.narrow_widths if 2 * narrow <= width), width]
+    widths = pass_widths(network.tuning.narrow_widths, width)
     choice = jnp.sum(tree.count.max() - first > jnp.array(widths[:-1], jnp.int32))
     scores, new = jax.lax.switch(choice, [functools.partial(score_first, used) for used in widths])
     real = first + jnp.arange(width)[None] < tree.count[:, None]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 import jax
 
@@ -19,7 +20,13 @@ class Tuning:
     attention_block: int | None = None  # the cache is read block by block, as far as it is used
     cache_as_bits: bool = False  # XLA's CPU backend would widen a whole bfloat16 array to update it
     prefill_chunk: int = 256
-    narrow_widths: tuple[int, ...] = ()  # passes for trees with few real tokens, up to half the full width
+    narrow_widths: tuple[int, ...] = ()  # see `pass_widths`
+    skip_still_paths: bool = False  # a branch spares the cache's gather when the kept tokens lie in place
+
+
+def pass_widths(narrow_widths: Iterable[int], width: int) -> list[int]:
+    """What a pass compiled for `width` tokens can run at. It takes the first that holds its real tokens."""
+    return [*sorted(narrow for narrow in narrow_widths if 2 * narrow <= width), width]
 
 
 def tuning_for(platform: str, dtype: str, batch_size: int = 1) -> Tuning:
@@ -27,7 +34,10 @@ def tuning_for(platform: str, dtype: str, batch_size: int = 1) -> Tuning:
     if platform != "cpu":
         return Tuning()
     # Each width takes seconds to compile, and a profile records one set for all batch sizes.
-    cpu = Tuning(roll_layers=True, attention_block=128, prefill_chunk=32, narrow_widths=(1, 4, 8, 16))
+    narrow = (1, 2, 4, 8, 16)
+    cpu = Tuning(
+        roll_layers=True, attention_block=128, prefill_chunk=32, narrow_widths=narrow, skip_still_paths=True
+    )
     if dtype == "float32":
         return dataclasses.replace(cpu, weights_left_from=1)
     cpu = dataclasses.replace(cpu, cache_as_bits=True)
