@@ -29,7 +29,7 @@ from specbench.runtime import use_compilation_cache
 from specbench.targets.transformer.load import load_hf
 from specbench.workloads.load import WorkloadSettings, load_workload
 
-GRID = Grid(batch_sizes=[1, 8], widths=[1, 2, 3, 4, 8], contexts=[128, 256], repeats=3)
+GRID = Grid(batch_sizes=[1, 8], widths=[1, 2, 3, 4, 8], contexts=[128, 256], repeats=7)
 # Length 4 lies between the measured widths.
 SETTINGS = [
     ("prompt_lookup", 2),

@@ -5,13 +5,13 @@ import functools
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specbench.cost.profile import Measured, identity
 from specbench.cost.source import require_sizes
@@ -24,11 +24,12 @@ from specbench.errors import InputError, require_int
 from specbench.run import MAX_DRAFT_LEN, assemble
 from specbench.sampling.settings import Sampling
 from specbench.targets.transformer.model import Transformer
-from specbench.targets.transformer.tuning import tuning_for
+from specbench.targets.transformer.tuning import pass_widths, tuning_for
 
 SCAN = 16
 SAMPLE_S = 0.2  # a sample plays enough rounds to last about this long
 PREFILL_SAMPLES = 2
+EMPTY_TURNS = 3  # empty rounds differ by a few percent, which takes more samples to resolve
 NOISY = 0.15  # of a typical point: its samples' deviation over their mean
 
 
@@ -62,6 +63,7 @@ class Cell:
     method: Method
     setup: Setup
     context: int
+    drafted: int
     rounds: int = 1
     samples: list[float] = dataclasses.field(default_factory=list)
 
@@ -107,7 +109,7 @@ def measure(
         raise InputError("A trace runs no model, so there is nothing to time; set target=hf and target.name.")
     tuning = getattr(getattr(model, "network", None), "tuning", None)
     narrow, block = sorted(tuning.narrow_widths) if tuning else [], tuning and tuning.attention_block
-    widths = sorted({1, *grid.widths, *(width for width in narrow if 2 * width <= grid.widths[-1])})
+    widths = sorted({1, *grid.widths, *pass_widths(narrow, grid.widths[-1])})
     rounded = (-(-context // (block or 1)) * (block or 1) for context in grid.contexts)
     contexts = sorted({max(min(context, model.max_context or context), 2) for context in rounded})
 
@@ -125,17 +127,16 @@ def measure(
         method, setup = assemble(laid_out(rows), Filler(drafted), verifier, sampling, width - 1, [], rows)
         # A model that reads only the used part of its cache needs one compilation for all contexts.
         capacity = (contexts[-1] if block else context) + widths[-1]
-        return Cell(method, dataclasses.replace(setup, capacity=capacity), context)
+        return Cell(method, dataclasses.replace(setup, capacity=capacity), context, drafted)
 
-    sizes = list(itertools.product(grid.batch_sizes, widths))
-    full = {(*size, n): cell(*size, size[1] - 1, n) for size in sizes for n in contexts}
-    empty = {size: cell(*size, 0, contexts[0]) for size in sizes if any(2 * n <= size[1] for n in narrow)}
-    cells = sorted([*full.values(), *empty.values()], key=lambda each: (each.setup.rows, each.context))
-    groups = _by_program(cells)
-    for same, *_ in groups.values():
+    # The cells of a line are compared with each other, so they are timed side by side.
+    full = [[cell(rows, w, w - 1, n) for w in widths] for rows in grid.batch_sizes for n in contexts]
+    empty = [[cell(rows, w, 0, contexts[0]) for w in widths] for rows in grid.batch_sizes] if narrow else []
+    cells = list(itertools.chain(*full, *empty))
+    for same, *_ in _grouped(cells, lambda each: each.setup):
         report(f"{model.name}: compiling batch {same.setup.rows}, width {same.setup.draft_len + 1}")
         same.time_round()
-    for group in groups.values():
+    for group in _grouped(cells, lambda each: (each.setup, each.drafted)):
         rounds = int(np.clip(SAMPLE_S / group[0].time_round(), 2, SCAN))
         if jax.process_count() > 1:  # every host must play the same number
             rounds = int(multihost_utils.broadcast_one_to_all(np.int32(rounds)))
@@ -143,7 +144,7 @@ def measure(
             each.rounds = min(rounds, each.context - 1)
     for repeat in range(grid.repeats):
         report(f"{model.name}: timing {len(cells)} points, {repeat + 1} of {grid.repeats}")
-        for each in cells:
+        for each in itertools.chain(*full, *(line * EMPTY_TURNS for line in empty)):
             each.samples.append(each.time_round())
     if (spread := np.median([np.std(each.samples) / np.mean(each.samples) for each in cells])) > NOISY:
         warnings.warn(
@@ -152,10 +153,13 @@ def measure(
             stacklevel=1,
         )
 
-    def medians(chosen: Sequence[Cell]) -> np.ndarray:
-        seconds = np.array([np.median(each.samples) for each in chosen])
-        return _rounded(seconds).reshape(len(grid.batch_sizes), len(widths), -1)
+    def table(lines: Sequence[Sequence[Cell]]) -> np.ndarray:
+        return np.array([steady(np.array([each.samples for each in line])) for line in lines])
 
+    round_s = table(full).reshape(len(grid.batch_sizes), len(contexts), -1).transpose(0, 2, 1)
+    empty_round_s = round_s[..., 0]
+    if empty:  # at width 1, an empty round is a full one
+        empty_round_s = table(empty) * round_s[:, :1, 0] / table(empty)[:, :1]
     report(f"{model.name}: timing prefill")
     return Measured(
         model.name,
@@ -166,17 +170,23 @@ def measure(
         np.array(narrow, int),
         block,
         tuning.prefill_chunk if tuning else 1,
-        medians(list(full.values())),
-        medians([empty.get(size) or full[*size, contexts[0]] for size in sizes])[..., 0],
+        _rounded(round_s),
+        _rounded(empty_round_s),
         _rounded(_prefill_times([cell(1, 1, 0, context) for context in contexts])),
     )
 
 
-def _by_program(cells: Sequence[Cell]) -> dict[Setup, list[Cell]]:
-    groups: dict[Setup, list[Cell]] = {}
+def steady(samples: Float[np.ndarray, "cells turns"]) -> Float[np.ndarray, " cells"]:
+    """Each cell's median, once the slowdown that a turn's cells share is divided out: a median polish."""
+    slowdown = np.median(samples / np.median(samples, axis=1, keepdims=True), axis=0)
+    return np.median(samples / slowdown, axis=1)
+
+
+def _grouped(cells: Sequence[Cell], key: Callable[[Cell], Hashable]) -> list[list[Cell]]:
+    groups: dict[Hashable, list[Cell]] = {}
     for each in cells:
-        groups.setdefault(each.setup, []).append(each)
-    return groups
+        groups.setdefault(key(each), []).append(each)
+    return list(groups.values())
 
 
 def _prefill_times(cells: Sequence[Cell]) -> np.ndarray:
@@ -194,4 +204,4 @@ def _prefill_times(cells: Sequence[Cell]) -> np.ndarray:
 
 
 def _rounded(seconds: np.ndarray) -> np.ndarray:
-    return np.array([float(f"{value:.4g}") for value in seconds])
+    return np.array([float(f"{value:.4g}") for value in seconds.flat]).reshape(seconds.shape)

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from specbench.cost.source import Cost, Held, ModelCost, Numbers
 from specbench.decode.contracts import Target
 from specbench.errors import InputError
+from specbench.targets.transformer.tuning import pass_widths
 
 FORMAT, FORMAT_VERSION = "specbench-profile", 1
 REACH = 1.5  # how many times past the last measured size a straight line is trusted
@@ -37,7 +38,7 @@ class Measured(ModelCost):
     batch_sizes: Int[np.ndarray, " batches"]
     widths: Int[np.ndarray, " widths"]
     contexts: Int[np.ndarray, " contexts"]
-    narrow_widths: Int[np.ndarray, " narrow"]  # what a pass at least twice as wide can shrink to
+    narrow_widths: Int[np.ndarray, " narrow"]  # what a wide pass can shrink to
     context_block: int | None  # the cache is read in such blocks, as far as it is used; None is all of it
     prefill_block: int
     round_s: Float[np.ndarray, "batches widths contexts"]
@@ -55,7 +56,7 @@ class Measured(ModelCost):
         full, empty = np.tensordot(by_batch, self.round_s, 1), by_batch @ self.empty_round_s
 
         def run_at(compiled: int, real: Any) -> Any:
-            steps = np.append(self.narrow_widths[2 * self.narrow_widths <= compiled], compiled)
+            steps = np.array(pass_widths(self.narrow_widths, compiled))
             return steps[np.searchsorted(steps, real).clip(max=len(steps) - 1)]
 
         def padding_s(compiled: int) -> float:
