@@ -129,10 +129,10 @@ def _natural(text: str) -> list[Any]:
     return [float(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
-def _leaves(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
         if isinstance(value, dict) and value and key != "logit_bias":  # whose keys are tokens, not settings
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
@@ -146,8 +146,8 @@ def _settings(run: SavedRun) -> dict[str, Any]:
     if not provenance.get("draft"):  # configured, as in every run, but not used
         names["draft"] = None
     task = "audit" if run.is_audit else "decode"
-    leaves = {key: value for key, value in _leaves(run.config) if key not in names}
-    return names | leaves | {"task": task}
+    config = {key: value for key, value in leaves(run.config) if key not in names}
+    return names | config | {"task": task}
 
 
 def _row(run: SavedRun, settings: dict[str, Any]) -> dict[str, Any]:

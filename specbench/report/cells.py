@@ -1,0 +1,124 @@
+"""A table as people read it: headings, rounded numbers, and each interval beside its estimate."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+from specbench.terminal import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LOW, HIGH = "_ci_low", "_ci_high"  # columns with these endings are the interval of the one without
+GAP = "-"
+HEADINGS = {
+    "method": "Method",
+    "requests": "Requests",
+    "tokens_per_round": "Tokens a round",
+    "acceptance_rate": "Acceptance",
+    "decode_tokens_per_s": "Tokens/s",
+    "speedup": "Speedup",
+    "predicted_speedup": "Predicted speedup",
+    "same_as_plain": "Same as plain",
+    "overall": "Overall",
+    "verdict": "Verdict",
+    "exact_tv": "Exact TV",
+    "p_value": "p-value",
+    "detectable_tv": "Detectable TV",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    text: str
+    is_number: bool = False
+    interval: tuple[str, str] | None = None
+    margins: tuple[str, str] | None = None  # the same, as distances below and above the estimate
+
+    def __str__(self) -> str:
+        return self.text + (" [{}, {}]".format(*self.interval) if self.interval else "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    headings: list[str]
+    numeric: list[bool]  # of each column
+    rows: list[list[Cell]]
+
+    @staticmethod
+    def of(table: "pd.DataFrame") -> "Grid":
+        columns = columns_of(table)
+        named = dict(columns)
+        joined = {name for name in named if name + LOW in named and name + HIGH in named}
+        ends = {name + end for name in joined for end in (LOW, HIGH)}
+        shown = [(name, values) for name, values in columns if name not in ends]
+        cells = [
+            _cells(
+                values,
+                *(named[name + end] if name in joined else [None] * len(values) for end in (LOW, HIGH)),
+            )
+            for name, values in shown
+        ]
+        return Grid(
+            [HEADINGS.get(name) or one_line(name) for name, _ in shown],
+            [any(cell.is_number for cell in column) for column in cells],
+            [list(row) for row in zip(*cells, strict=True)],
+        )
+
+
+def columns_of(table: "pd.DataFrame") -> list[tuple[str, list[Any]]]:
+    """Names and values. An index that says something, as a pivot table's does, comes first."""
+    index = table.index
+    levels = [index.get_level_values(level) for level in range(index.nlevels)]
+    telling = [(each.name, each) for each in levels if each.name is not None or each.dtype.kind != "i"]
+    return [
+        (
+            " ".join(str(part) for part in (name if isinstance(name, tuple) else [name]) if part is not None),
+            values.tolist(),
+        )
+        for name, values in [*telling, *table.items()]
+    ]
+
+
+def is_missing(value: Any) -> bool:
+    import pandas as pd
+
+    return pd.isna(value) is True if not isinstance(value, list | dict) else False
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and not is_missing(value)
+
+
+def one_line(text: object) -> str:
+    return printable(" ".join(str(text).splitlines()).replace("\t", " "))
+
+
+def _cells(values: Sequence[Any], lows: Sequence[Any], highs: Sequence[Any]) -> list[Cell]:
+    form = _number_form([value for value in values if is_number(value)])
+
+    def cell(value: Any, low: Any, high: Any) -> Cell:
+        if not is_number(value):
+            return Cell(GAP if is_missing(value) else one_line(value))
+        if not (is_number(low) and is_number(high)):
+            return Cell(form(value), True)
+        # Taken between the rounded numbers, so that every form of the table states the same interval.
+        ends = form(low), form(high)
+        below, middle, above = (float(text.replace(",", "")) for text in (ends[0], form(value), ends[1]))
+        margins = (form(middle - below), form(above - middle)) if below <= middle <= above else None
+        return Cell(form(value), True, ends, margins)
+
+    return [cell(*each) for each in zip(values, lows, highs, strict=True)]
+
+
+def _number_form(numbers: Sequence[Any]) -> Callable[[Any], str]:
+    """One for a whole column, so that its digits line up. Nothing but zero is ever shown as zero."""
+    if all(isinstance(number, Integral) for number in numbers):
+        return "{:,}".format
+    sizes = [abs(number) for number in numbers if number and math.isfinite(number)] or [1]
+    if min(sizes) < 0.001:
+        return "{:.3g}".format
+    decimals = 3 if max(sizes) <= 1 or min(sizes) < 0.1 else 2 if min(sizes) < 10 else 1
+    return f"{{:,.{decimals}f}}".format

@@ -1,0 +1,157 @@
+"""One self-contained HTML page for a folder of runs, with its tables and figures as files beside it."""
+
+import base64
+import dataclasses
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from specbench.errors import InputError
+from specbench.report.cells import Grid
+from specbench.report.facts import gathered, provenance_facts
+from specbench.report.formats import write_table
+from specbench.report.samples import LEAST_PIECES, PAGE_PIECES, Sample, shown_samples
+from specbench.report.tables import (
+    audit_table,
+    category_table,
+    comparison_notes,
+    comparison_table,
+    marked_label,
+    records,
+)
+from specbench.results.files import atomic_write
+from specbench.results.load import Runs, leaves, read_runs, results_frame
+from specbench.terminal import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PAGE = "report.html"
+PREFIX = "report-"  # of every other file; no run writes one with it
+MOST_COLUMNS = 24  # of a table on the page; its files have them all
+_MARK = re.compile(r'<meta name="specbench-report" content="format 1; files: ([^"]*)">')
+_OWN_FILE = re.compile(rf"{PREFIX}[\w.-]+\.(png|pdf|csv|md|tex)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Exhibit:
+    """A table or a figure."""
+
+    title: str
+    files: list[str]
+    grid: Grid | None = None
+    png: str = ""  # in base 64
+
+
+def write_report(runs: Path, output: Path | None = None, failures: Sequence[tuple[str, str]] = ()) -> Path:
+    """Writes into `output`, or else into `runs`. `failures` has each failed job's overrides and message."""
+    import jinja2
+
+    saved, unread = read_runs(runs)
+    folder = Path(output or runs).expanduser()
+    earlier = _earlier_files(folder)
+    frame = results_frame(saved, unread)
+    decodes, audits = records(frame, "decode"), records(frame, "audit")
+    problems = list(unread.items())
+    tables = dict(_tables(frame, folder))
+    figures = _figures(frame, folder, problems)
+    samples, more_samples = _samples(decodes, saved, problems)
+    files = [name for exhibit in (*tables.values(), *figures) for name in exhibit.files]
+    rows = [*decodes, *audits]
+    provenance = gathered({run["label"]: list(provenance_facts(run["provenance"])) for run in rows})
+    settings = gathered({run["label"]: list(leaves(saved[run["run"]].config)) for run in rows})
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if hasattr(value, "__html__") else printable(str(value).expandtabs(4)),
+    )
+    page = environment.get_template("page.html.jinja").render(
+        name=Path(runs).expanduser().resolve().name,
+        files=files,
+        decodes=decodes,
+        audits=audits,
+        failures=failures,
+        problems=problems,
+        tables=tables,
+        most_columns=MOST_COLUMNS,
+        notes=comparison_notes(frame),
+        figures=figures,
+        samples=samples,
+        more_samples=more_samples,
+        provenance=provenance,
+        settings=settings,
+    )
+    with atomic_write(folder / PAGE) as file:
+        file.write(page.encode())
+    for name in set(earlier) - set(files):  # they would show runs that are no longer there
+        (folder / name).unlink(missing_ok=True)
+    return folder / PAGE
+
+
+def _earlier_files(folder: Path) -> list[str]:
+    """Those of the report that this one replaces. Refuses to replace anything else."""
+    page = folder / PAGE
+    if link := next((path for path in (page, *folder.glob(f"{PREFIX}*")) if path.is_symlink()), None):
+        raise InputError(f"{link} is a link, which the report could write through; set another output_dir.")
+    if not os.path.exists(page):
+        return []
+    mark = None
+    if page.is_file() and os.access(page, os.R_OK):
+        with page.open(encoding="utf-8", errors="replace") as file:
+            mark = _MARK.search(file.read(2**16))
+    if not mark:
+        raise InputError(f"{page} is not a report that this specbench wrote; move it, or set output_dir.")
+    return [name for name in mark[1].split() if _OWN_FILE.fullmatch(name)]
+
+
+def _tables(frame: "pd.DataFrame", folder: Path) -> Iterator[tuple[str, Exhibit]]:
+    group = "task" if frame["by_task"].map(bool).any() else "category"
+    tables = {
+        "comparison": ("Comparison", comparison_table(frame)),
+        f"tokens_per_round_by_{group}": (f"Tokens a round by {group}", category_table(frame)),
+        f"speedup_by_{group}": (f"Measured speedup by {group}", category_table(frame, "speedup")),
+        "audits": ("Audits", audit_table(frame)),
+    }
+    for name, (title, table) in tables.items():
+        if not table.empty:
+            files = write_table(table, folder / f"{PREFIX}{name}")
+            yield name, Exhibit(title, [file.name for file in files], Grid.of(table))
+
+
+def _figures(frame: "pd.DataFrame", folder: Path, problems: list[tuple[str, str]]) -> list[Exhibit]:
+    from specbench.report.figures import figures_for, save_figure
+
+    exhibits: list[Exhibit] = []
+    try:
+        for name, figure in figures_for(frame) if len(frame) else ():
+            stem = PREFIX + re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
+            save_figure(figure, folder / stem)
+            png = base64.b64encode((folder / f"{stem}.png").read_bytes()).decode()
+            title = name.replace("_", " ").capitalize()
+            exhibits.append(Exhibit(title, [f"{stem}.png", f"{stem}.pdf"], png=png))
+    except Exception as error:  # one odd run must not cost a whole sweep its tables
+        problems.append(("Some figures", f"{type(error).__name__}: {error}"))
+        warnings.warn(f"Some figures are left out of the report: {error}", stacklevel=1)
+    return exhibits
+
+
+def _samples(
+    decodes: Sequence[dict[str, Any]], saved: Runs, problems: list[tuple[str, str]]
+) -> tuple[list[tuple[str, list[Sample]]], int]:
+    """Each shown run's label and samples, and how many runs there was no room for."""
+    shown, samples = decodes[: PAGE_PIECES // LEAST_PIECES], []
+    for run in shown:
+        try:
+            if own := shown_samples(saved[run["run"]].samples(), PAGE_PIECES // len(shown)):
+                samples.append((marked_label(run), own))
+        except InputError as error:
+            problems.append((f"The samples of {run['run']}", str(error)))
+            warnings.warn(f"The samples of {run['run']} are left out: {error}.", stacklevel=1)
+    return samples, len(decodes) - len(shown)

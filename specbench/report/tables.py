@@ -1,0 +1,140 @@
+"""The tables of a paper, from a frame of `load_results`. Each is a frame whose numbers are still numbers."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from specbench.errors import InputError, require_choice
+from specbench.report.cells import HIGH, LOW, Grid, is_missing
+from specbench.terminal import say, show_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Row = dict[str, Any]
+CATEGORY_METRICS = ("tokens_per_round", "speedup", "acceptance_rate")
+SIMULATED = "Mocks and replays run no model, so they have no tokens/s and no measured speedup."
+LOSSY = "A lossy verifier changes the target's distribution; task=audit says by how much."
+
+
+def comparison_table(frame: "pd.DataFrame") -> "pd.DataFrame":
+    """A row for each decode. Speeds are given only where a model ran, and empty columns are left out."""
+    rows = []
+    for run in records(frame, "decode"):
+        timed, baseline = run if run["is_model"] else {}, run.get("baseline") or {}
+        equal = baseline.get("equal_outputs")
+        rows.append(
+            {
+                "method": marked_label(run),
+                "requests": int(run["requests"]),
+                **_estimate("tokens_per_round", run),
+                "acceptance_rate": run["acceptance_rate"],
+                "decode_tokens_per_s": timed.get("decode_tokens_per_s"),
+                **_estimate("speedup", timed),
+                **_estimate("predicted_speedup", run),
+                "same_as_plain": None if equal is None else f"{equal} of {int(run['requests'])}",
+            }
+        )
+    return _table(rows)
+
+
+def category_table(frame: "pd.DataFrame", metric: str = "tokens_per_round") -> "pd.DataFrame":
+    """A row for each decode with categories, and a column for each; for Spec-Bench, for each of its tasks.
+
+    `metric` is `tokens_per_round`, `speedup` (measured, of a model) or `acceptance_rate`.
+    """
+    require_choice("metric", metric, CATEGORY_METRICS)
+    parted = [
+        (run, groups)
+        for run in records(frame, "decode")
+        if (groups := run.get("by_task") or run.get("by_category"))
+        and (run["is_model"] or metric != "speedup")
+        and any(group.get(metric) is not None for group in groups.values())
+    ]
+    columns: dict[str, str] = {}
+    taken = {"method", "overall"}
+    for name in dict.fromkeys(name for _, groups in parted for name in groups):
+        column = name
+        while column in taken or column.endswith((LOW, HIGH)):
+            column += " (category)"
+        columns[name] = column
+        taken.add(column)
+    rows = []
+    for run, groups in parted:
+        rows.append({"method": marked_label(run)})
+        for name, column in columns.items():
+            rows[-1] |= _estimate(metric, groups.get(name, {}), column)
+        rows[-1] |= _estimate(metric, run, "overall")
+    return _table(rows)
+
+
+def audit_table(frame: "pd.DataFrame") -> "pd.DataFrame":
+    """A row for each audit: its verdict, the verifier's exact total variation, and the tests' p-value."""
+    keys = ("verdict", "exact_tv", "p_value", "detectable_tv")
+    rows = [
+        {"method": marked_label(run)} | {key: run[key] for key in keys} for run in records(frame, "audit")
+    ]
+    return _table(rows)
+
+
+def show_comparison(frame: "pd.DataFrame") -> None:
+    """In the terminal. Audits get a table of their own."""
+    for table in (comparison_table(frame), audit_table(frame)):
+        if not table.empty:
+            grid = Grid.of(table)
+            show_table(grid.headings, [[str(cell) for cell in row] for row in grid.rows])
+    for note in comparison_notes(frame):
+        say(note)
+
+
+def comparison_notes(frame: "pd.DataFrame") -> list[str]:
+    """What a reader must know before comparing the rows."""
+    runs = records(frame, "decode")
+    workloads = {str((run["provenance"].get("workload") or {}).get("sha256")) for run in runs}
+    machines = {str(run["provenance"].get("device")) for run in runs if run["is_model"]}
+    costs = dict.fromkeys(
+        str(run["cost"].get("label")) for run in runs if run["predicted_speedup"] and run.get("cost")
+    )
+    notes = {
+        SIMULATED: not all(run["is_model"] for run in runs),
+        LOSSY: any(run["lossy"] for run in runs),
+        f"Predicted speedups are not measured; they come from: {'; '.join(costs)}.": bool(costs),
+        "These runs did not all read the same workload.": len(workloads) > 1,
+        "These runs were not all timed on the same kind of machine.": len(machines) > 1,
+        "Some over-long prompts were skipped or truncated; each run's summary.json counts them.": any(
+            run.get("skipped") or run.get("truncated") for run in runs
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def records(frame: "pd.DataFrame", task: str) -> list[Row]:
+    """The runs of one task, with None for every gap."""
+    needed = ("label", "task", "lossy", "is_model", "requests", "acceptance_rate", "verdict", "provenance")
+    if lacking := [key for key in needed if key not in getattr(frame, "columns", ())]:
+        raise InputError(f"There is no column {lacking[0]}; give a frame from load_results, or rows of one.")
+    rows = frame[frame["task"] == task].to_dict("records")
+    return [{key: None if is_missing(value) else value for key, value in row.items()} for row in rows]
+
+
+def marked_label(run: Row) -> str:
+    return f"{run['label']} (lossy)" if run["lossy"] else str(run["label"])
+
+
+def _estimate(key: str, source: Row, column: str | None = None) -> Row:
+    column = key if column is None else column
+    low, high = source.get(f"{key}_ci") or (None, None)
+    return {column: source.get(key), column + LOW: low, column + HIGH: high}
+
+
+def _table(rows: Sequence[Row]) -> "pd.DataFrame":
+    import pandas as pd
+
+    columns = {}
+    for key in rows[0] if rows else ():
+        values = [row[key] for row in rows]
+        if any(value is not None for value in values):
+            text = any(isinstance(value, str) for value in values)
+            # A category may hold half a surrogate pair, which pandas' own type of text cannot.
+            name = key.encode(errors="backslashreplace").decode()
+            columns[name] = pd.Series(values, dtype=object if text else None)
+    return pd.DataFrame(columns)

@@ -1,0 +1,147 @@
+"""Two runs on the same prompts, compared question by question."""
+
+import collections
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from specbench.errors import InputError
+from specbench.results.load import ran_a_model, read_runs
+from specbench.results.saved import SavedRun
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Sums = Float[np.ndarray, "questions 2"]  # each question's numerator and denominator
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    id: Any
+    question: bytes  # a digest of the prompt that opened its conversation
+    turn: int
+    prompt: bytes
+    after: bytes  # of the turn before it, with that turn's answer
+
+
+def compare_runs(a: str | Path, b: str | Path) -> "pd.DataFrame":
+    """`b` over `a`, with a paired 95% interval. Each is one run's folder, and both ran the same prompts.
+
+    The row `tokens_per_round` is always there; `decode_tokens_per_s` is too if both runs timed a model.
+    """
+    import pandas as pd
+
+    runs = _one_decode(a), _one_decode(b)
+    requests, steps, timings = zip(*map(_read, runs), strict=True)
+    if difference := _difference(*requests, same_workload=_same_workload(*runs)):
+        raise InputError(
+            f"{a} and {b} cannot be paired: {difference}. Compare runs with the same workload and tokenizer."
+        )
+    numbers = {question: n for n, question in enumerate(dict.fromkeys(each.question for each in requests[0]))}
+    sums: dict[str, list[Sums]] = collections.defaultdict(list)
+    timed = all(map(ran_a_model, runs)) and all(timing is not None for timing in timings)
+    for own, rounds, timing in zip(requests, steps, timings, strict=True):
+        question = np.array([numbers[each.question] for each in own])
+        tokens = _total(question, rounds, "emitted")
+        sums["tokens_per_round"].append(np.stack([tokens, _total(question, rounds)], axis=1))
+        if timed:
+            sums["decode_tokens_per_s"].append(
+                np.stack([tokens, _total(question, timing, "decode_s")], axis=1)
+            )
+    if not all(each.sum(0).all() for pair in sums.values() for each in pair):
+        raise InputError(f"{a} or {b} decoded nothing; compare runs that have tokens.")
+    rows = {metric: paired_ratio(*pair) | {"questions": len(numbers)} for metric, pair in sums.items()}
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("metric")
+
+
+def paired_ratio(a: Sums, b: Sums) -> dict[str, float]:
+    """Student's t on the jackknife of the log ratio. A question is left out of both runs at once."""
+    from scipy import stats
+
+    used = (a[:, 1] > 0) | (b[:, 1] > 0)
+    count, (first, second) = int(used.sum()), (each[:, 0].sum() / each[:, 1].sum() for each in (a, b))
+    rest_a, rest_b = (each.sum(0) - each[used] for each in (a, b))
+    half = np.nan
+    if count > 1 and (rest_a > 0).all() and (rest_b > 0).all():
+        without = np.log(rest_b[:, 0] / rest_b[:, 1]) - np.log(rest_a[:, 0] / rest_a[:, 1])
+        half = stats.t.ppf(0.975, count - 1) * np.sqrt((count - 1) * without.var())
+    ratio = second / first
+    low, high = ratio * np.exp([-half, half])
+    return {"a": first, "b": second, "ratio": ratio, "ratio_ci_low": low, "ratio_ci_high": high}
+
+
+def _total(
+    question: Int[np.ndarray, " requests"], records: "pd.DataFrame", column: str | None = None
+) -> Float[np.ndarray, " questions"]:
+    weights = None if column is None else records[column].to_numpy()
+    return np.bincount(question[records["request"].to_numpy()], weights, question.max() + 1)
+
+
+def _one_decode(folder: str | Path) -> SavedRun:
+    if not isinstance(folder, str | Path):
+        raise InputError("compare_runs takes two folders; for a row of load_results, give its `path`.")
+    runs, unread = read_runs(folder)
+    if len(unread) == 1 and not runs:
+        raise InputError(f"{folder} cannot be compared ({next(iter(unread.values()))}); run it again.")
+    decodes = [run for run in runs.values() if not run.is_audit]
+    if len(decodes) != 1:
+        raise InputError(f"{folder} holds {len(decodes)} finished decodes; name the folder of a single one.")
+    return decodes[0]
+
+
+def _digest(*parts: Any) -> bytes:
+    return hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).digest()
+
+
+def _read(run: SavedRun) -> tuple[list[_Request], "pd.DataFrame", "pd.DataFrame | None"]:
+    requests = []
+    openings: dict[str, bytes] = {}
+    answered: dict[tuple[str, Any, int], bytes] = {}
+    try:
+        for line in run.requests():
+            name, repeat, turn = str(line.get("id")), line.get("repeat"), line.get("turn") or 0
+            prompt = _digest(line["prompt_ids"])
+            if turn == 0 or name not in openings:
+                openings[name] = prompt
+            after = answered.get((name, repeat, turn - 1), b"")
+            answered[name, repeat, turn] = _digest(prompt.hex(), line["response_ids"])
+            requests.append(_Request(line.get("id"), openings[name], turn, prompt, after))
+        return requests, run.steps(), run.timing()
+    except InputError as error:
+        raise InputError(f"{run.path} cannot be compared ({error}); run it again.") from error
+
+
+def _same_workload(a: SavedRun, b: SavedRun) -> bool:
+    first, second = ((run.summary["provenance"].get("workload") or {}).get("sha256") for run in (a, b))
+    return first is not None and first == second
+
+
+def _difference(a: list[_Request], b: list[_Request], same_workload: bool) -> str | None:
+    """Order, ids and the number of repeats may differ, but not what was asked or how often in proportion."""
+    asked = [collections.Counter((each.question, each.turn) for each in run) for run in (a, b)]
+    for own, other, which in ((a, asked[1], "first"), (b, asked[0], "second")):
+        if lone := next((each for each in own if (each.question, each.turn) not in other), None):
+            turn = f"turn {lone.turn} of " if lone.turn else "the prompt of "
+            return f"only the {which} has {turn}request {lone.id!r}"
+    for each in a:
+        if asked[0][each.question, each.turn] * len(b) != asked[1][each.question, each.turn] * len(a):
+            return f"the prompt of request {each.id!r} has a different share of their requests"
+    # A later turn's prompt holds the run's own answer, so it can be checked only where the answers agree.
+    follow: list[dict[bytes, set[bytes]]] = [collections.defaultdict(set), collections.defaultdict(set)]
+    for run, prompts in zip((a, b), follow, strict=True):
+        for each in run:
+            prompts[each.after].add(each.prompt)
+    for each in () if same_workload else (each for each in a if each.after):
+        if each.after not in follow[1]:
+            return (
+                f"their workloads differ, and so do their answers to request {each.id!r}, so it cannot be "
+                "told whether its later turn asked the same"
+            )
+        if each.prompt not in follow[1][each.after]:
+            return f"turn {each.turn} of request {each.id!r} differs"
+    return None
