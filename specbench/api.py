@@ -32,6 +32,17 @@ from specbench.proposers.ngram_cache import NgramCacheProposer
 from specbench.proposers.prompt_lookup import PromptLookup
 from specbench.proposers.recycling import Recycling
 from specbench.proposers.suffix import Suffix
+from specbench.report.figures import (
+    plot_acceptance_by_position,
+    plot_accepted_lengths,
+    plot_audit,
+    plot_by_batch_size,
+    plot_by_draft_len,
+    plot_by_task,
+    plot_heat_map,
+    plot_speed_against_bias,
+    save_figure,
+)
 from specbench.run import Run, run_decode
 from specbench.sampling.settings import Sampling
 from specbench.struct import Struct, static
@@ -94,6 +105,14 @@ __all__ = [
     "load_random",
     "markov",
     "markov_draft",
+    "plot_acceptance_by_position",
+    "plot_accepted_lengths",
+    "plot_audit",
+    "plot_by_batch_size",
+    "plot_by_draft_len",
+    "plot_by_task",
+    "plot_heat_map",
+    "plot_speed_against_bias",
     "predict",
     "ratio_cost",
     "read_profile",
@@ -101,6 +120,7 @@ __all__ = [
     "roofline",
     "run_audit",
     "run_decode",
+    "save_figure",
     "static",
     "verify_draft",
 ]

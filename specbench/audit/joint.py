@@ -14,6 +14,7 @@ from specbench.decode.history import NO_TOKEN
 
 LEAST_EXPECTED = 10  # a cell that expects fewer samples is pooled
 _MOST_ENTRIES = 2**23
+MOST_KEPT = 200  # cells whose counts are kept for the figure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,9 @@ class JointTest:
     detectable_tv: float
     pooled_mass: float  # of the rare sequences, which are tested in groups only
     too_frequent: list[Excess]
+    # The counts of cells spread evenly from the rarest to the likeliest, chosen without regard to the sample.
+    expected: list[float]
+    observed: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +101,7 @@ def _test(samples: Samples, common: _Cells, rare: list[_Cells], level: float) ->
         )
         # By Cauchy-Schwarz, a total variation t shifts the statistic by at least 4 t^2 a sample.
         detectable = min(1.0, np.sqrt(scale * shift / (4 * total)))
+    kept = np.argsort(expected, kind="stable")[np.linspace(0, cells - 1, min(cells, MOST_KEPT), dtype=int)]
     return JointTest(
         tokens=common.tokens.shape[1],
         cells=cells,
@@ -104,6 +109,8 @@ def _test(samples: Samples, common: _Cells, rare: list[_Cells], level: float) ->
         detectable_tv=float(detectable),
         pooled_mass=float(sum(cells.expected.sum() for cells in rare) / total),
         too_frequent=_too_frequent(samples, common, rare) if p_value < level else [],
+        expected=expected[kept].tolist(),
+        observed=observed[kept].tolist(),
     )
 
 

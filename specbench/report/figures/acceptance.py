@@ -1,0 +1,142 @@
+"""Figures of how far drafts get. Values come from the frame, and intervals from the runs' rounds."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Int
+
+from specbench.errors import InputError
+from specbench.report.figures.canvas import Canvas, width_for
+from specbench.report.figures.estimates import Estimate, describe, draw_bars, draw_line, pooled
+from specbench.report.figures.series import NothingToDraw, Row, Series, decodes, series_of
+from specbench.results.metrics import ratio_with_t_interval
+from specbench.results.saved import SavedRun
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+Counts = Int[np.ndarray, "requests depths"]
+_MOST_BARS = 28  # beyond this, lines are easier to read
+_Z = 1.96
+
+
+def plot_acceptance_by_position(frame: "pd.DataFrame", *, ax: "Axes | None" = None) -> "Axes":
+    """Of the rounds that drafted each position (in a tree, each depth), the share that accepted it."""
+
+    def points(run: Row, tally: _Tally | None) -> Iterator[tuple[int, Estimate]]:
+        for depth, share in enumerate(run["acceptance_by_position"], 1):
+            ends = tally and share_interval(tally.accepted[:, depth:].sum(1), tally.drafted[:, depth:].sum(1))
+            yield depth, Estimate(share, ends)
+
+    everything, notes = _drafting_series(frame)
+    lines = [
+        (series, pooled(point for run in series.runs for point in points(run, _Tally.of(run, notes))))
+        for series in everything
+    ]
+    canvas = _canvas(ax, "position in the draft", "accepted, of rounds that drafted it", everything)
+    for series, line in lines:
+        draw_line(canvas, series, line.items())
+    canvas.ax.set_ylim(0, 1.03)
+    canvas.ax.set_xlim(0.6, max(max(line) for _, line in lines) + 0.4)
+    return canvas.finish([*describe(each for _, line in lines for each in line.values()), *notes])
+
+
+def plot_accepted_lengths(frame: "pd.DataFrame", *, ax: "Axes | None" = None) -> "Axes":
+    """The share of all rounds that accepted 0, 1, 2, ... drafted tokens."""
+
+    def points(run: Row, longest: int, tally: _Tally | None) -> Iterator[tuple[int, Estimate]]:
+        at_least = [run["rounds"], *run["accepted_by_position"], *[0] * (longest + 1)]
+        for length in range(longest + 1):
+            share = (at_least[length] - at_least[length + 1]) / run["rounds"]
+            ends = tally and share_interval(
+                tally.accepted[:, length : length + 1].sum(1), tally.accepted.sum(1)
+            )
+            yield length, Estimate(share, ends)
+
+    everything, notes = _drafting_series(frame)
+    lines = []
+    for series in everything:
+        longest = max(1, *(int(np.count_nonzero(run["accepted_by_position"])) for run in series.runs))
+        found = (point for run in series.runs for point in points(run, longest, _Tally.of(run, notes)))
+        lines.append((series, pooled(found)))
+    canvas = _canvas(ax, "drafted tokens accepted in a round", "share of rounds", everything)
+    if len(lines) == 1 or len(lines) * max(len(line) for _, line in lines) <= _MOST_BARS:
+        draw_bars(canvas, lines)
+    else:
+        for series, line in lines:
+            draw_line(canvas, series, line.items())
+    canvas.ax.set_ylim(bottom=0)
+    return canvas.finish([*describe(each for _, line in lines for each in line.values()), *notes])
+
+
+def share_interval(hits: Int[np.ndarray, " requests"], rounds: np.ndarray) -> tuple[float, float] | None:
+    """95%, over requests, since a request's rounds are not independent. None with fewer than two.
+
+    It is never narrower than Wilson's for independent rounds, which still holds at a share of 0 or 1.
+    """
+    hits, rounds = hits[rounds > 0], rounds[rounds > 0]
+    if len(rounds) < 2:
+        return None
+    share, low, high = ratio_with_t_interval(hits, rounds)
+    pull = _Z**2 / rounds.sum()
+    centre = (share + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return max(0.0, min(low, centre - half)), min(1.0, max(high, centre + half))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tally:
+    """Each request's rounds, by the depth that they drafted and that they accepted."""
+
+    drafted: Counts
+    accepted: Counts
+
+    @staticmethod
+    def of(run: Row, notes: list[str]) -> "_Tally | None":
+        try:
+            saved = SavedRun.read(Path(str(run.get("path"))))
+            if any(saved.summary.get(key) != run[key] for key in ("rounds", "accepted_by_position")):
+                raise InputError("the folder now holds another run")
+            steps = saved.steps()
+            steps = steps.assign(depth=steps.get("depth", steps["drafted"]))
+            # As in the summary, a repeat that can only copy the first is no new evidence.
+            if run.get("sampling.temperature") == 0 and (run.get("workload.repeats") or 1) > 1:
+                is_first = np.array([not request.get("repeat") for request in saved.requests()])
+                steps = steps[is_first[steps["request"]]]
+        except InputError:
+            notes.append("A run whose folder can no longer be read has no intervals.")
+            return None
+        shape = saved.summary["requests"], len(run["accepted_by_position"]) + 1
+
+        def counts(column: str) -> Counts:
+            places = steps["request"].to_numpy(int), steps[column].to_numpy(int)
+            cells = np.ravel_multi_index(places, shape, mode="clip")
+            return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
+
+        return _Tally(counts("depth"), counts("accepted"))
+
+
+def _drafting_series(frame: "pd.DataFrame") -> tuple[list[Series], list[str]]:
+    runs = [
+        run
+        for run in decodes(frame)
+        if run.get("rounds")
+        and all(isinstance(run.get(f"{key}_by_position"), list) for key in ("acceptance", "accepted"))
+        and run["acceptance_by_position"]
+    ]
+    if not runs:
+        raise NothingToDraw(
+            "No run in the frame has an acceptance_by_position; give whole rows of load_results(folder), "
+            "for a proposer that drafted something."
+        )
+    return series_of(runs)
+
+
+def _canvas(ax: "Axes | None", x: str, y: str, series: list[Series]) -> Canvas:
+    canvas = Canvas(ax, x, y, width_for(len(series)))
+    canvas.ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    return canvas

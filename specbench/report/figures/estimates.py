@@ -1,0 +1,140 @@
+"""The numbers that figures show, with their 95% intervals, and how they are drawn."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+from specbench.report.figures.canvas import INK, Canvas
+from specbench.report.figures.series import NothingToDraw, Row, Series
+
+Place = TypeVar("Place", bound=Hashable)
+AXIS_LABELS = {
+    "speedup": "measured speedup",
+    "predicted_speedup": "predicted speedup",
+    "tokens_per_round": "tokens a round",
+    "acceptance_rate": "acceptance rate",
+    "decode_tokens_per_s": "measured tokens a second",
+}
+HEADLINES = ("speedup", "predicted_speedup", "tokens_per_round")  # 1 is plain decoding
+_REMEDIES = {
+    "speedup": "decode a model with baseline=true, or choose metric='tokens_per_round'",
+    "predicted_speedup": "decode with a source of cost, such as cost.c=0.1, or choose another metric",
+}
+_BAR_GROUP = 0.84  # of the distance between two groups
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None = None
+    runs: int = 1
+
+
+Points = Iterable[tuple[float, Estimate]]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and bool(np.isfinite(float(value)))
+
+
+def estimate(totals: Mapping[str, Any], metric: str) -> Estimate:
+    ends = totals.get(f"{metric}_ci")
+    known = isinstance(ends, list | tuple | np.ndarray) and len(ends) == 2
+    return Estimate(float(totals[metric]), (float(ends[0]), float(ends[1])) if known else None)  # type: ignore[index]
+
+
+def pooled(points: Iterable[tuple[Place, Estimate]]) -> dict[Place, Estimate]:
+    """The mean at each place. Seeds share their prompts, so more of them never narrow an interval."""
+    alike: dict[Place, list[Estimate]] = {}
+    for place, each in points:
+        alike.setdefault(place, []).append(each)
+    means = {}
+    for place, group in alike.items():
+        values, interval = [each.value for each in group], None
+        if intervals := [each.interval for each in group if each.interval]:
+            low, high = np.mean(intervals, axis=0)
+            interval = float(min(low, *values)), float(max(high, *values))
+        means[place] = Estimate(float(np.mean(values)), interval, len(group))
+    return means
+
+
+def describe(estimates: Iterable[Estimate], bars: str = "Error bars") -> list[str]:
+    shown = list(estimates)
+    notes = [f"{bars}: 95% intervals."] if any(each.interval for each in shown) else []
+    fewest, most = (end(each.runs for each in shown) for end in (min, max))
+    if most > 1:
+        notes.append(f"Means of {'up to ' * (fewest < most)}{most} runs that differ at most in seed.")
+    return notes
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """A column of the frame, and the runs that have it."""
+
+    key: str
+    runs: list[Row]
+    notes: list[str]
+
+    @staticmethod
+    def choose(key: str | None, runs: list[Row], among: Sequence[str] = HEADLINES) -> "Metric":
+        """By default the first that any run has. A mock's speedup, the simulation's, is passed over."""
+
+        def having(key: str) -> list[Row]:
+            return [run for run in runs if is_number(run.get(key))]
+
+        if key is None:
+            real = (
+                key for key in among if any(run.get("is_model") or not _is_timed(key) for run in having(key))
+            )
+            key = next(real, among[-1])
+        if not isinstance(key, str) or not (kept := having(key)):
+            remedy = _REMEDIES.get(str(key), "name a column of numbers, such as tokens_per_round")
+            raise NothingToDraw(f"No run in the frame has a number for {key}; {remedy}.")
+        notes = []
+        if left_out := len(runs) - len(kept):
+            notes.append(f"Left out: {left_out} of {len(runs)} runs, with no {AXIS_LABELS.get(key, key)}.")
+        if _is_timed(key) and not all(run.get("is_model", True) for run in kept):
+            notes.append("The times of a mock or a replay are the simulation's.")
+        return Metric(key, kept, notes)
+
+    @property
+    def label(self) -> str:
+        return AXIS_LABELS.get(self.key, self.key)
+
+    @property
+    def timed(self) -> bool:
+        return _is_timed(self.key)
+
+
+def _is_timed(key: str) -> bool:
+    return not key.startswith("predicted") and (key == "speedup" or key.endswith("_s"))
+
+
+def draw_line(canvas: Canvas, series: Series, points: Points, joined: bool = True) -> None:
+    points = sorted(points, key=lambda point: (point[0], point[1].value))
+    style = series.look.line | ({} if joined else {"linestyle": "none"})
+    (line,) = canvas.ax.plot(*np.array([(x, each.value) for x, each in points]).T, zorder=3, **style)
+    canvas.name(line, series.label)
+    _draw_intervals(canvas, points, series.look.colour, cap=1.5)
+
+
+def draw_bars(canvas: Canvas, bars: Sequence[tuple[Series, Mapping[int, Estimate]]]) -> None:
+    """A group at each whole number, with a bar for each series."""
+    width = min(_BAR_GROUP / len(bars), 0.6)
+    groups = len({place for _, points in bars for place in points})
+    cap = min(1.5, 0.25 * 72 * canvas.room * width / groups)
+    for rank, (series, points) in enumerate(bars):
+        moved = {place + (rank - (len(bars) - 1) / 2) * width: each for place, each in points.items()}
+        heights = [each.value for each in moved.values()]
+        canvas.name(canvas.ax.bar(list(moved), heights, width, **series.look.bar), series.label)
+        _draw_intervals(canvas, moved.items(), INK, cap)
+
+
+def _draw_intervals(canvas: Canvas, points: Points, colour: str, cap: float) -> None:
+    if known := [(place, *each.interval) for place, each in points if each.interval]:
+        places, low, high = np.array(known).T
+        style = {"ecolor": colour, "elinewidth": 0.6, "capsize": cap, "capthick": 0.6, "zorder": 2.5}
+        canvas.ax.errorbar(places, (low + high) / 2, (high - low) / 2, fmt="none", **style)

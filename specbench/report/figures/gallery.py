@@ -1,0 +1,42 @@
+"""Every figure that a frame has the runs for."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from specbench.report.figures.acceptance import plot_acceptance_by_position, plot_accepted_lengths
+from specbench.report.figures.audit import plot_audit
+from specbench.report.figures.bias import plot_speed_against_bias
+from specbench.report.figures.by_task import plot_by_task
+from specbench.report.figures.estimates import HEADLINES
+from specbench.report.figures.heat_map import plot_heat_map, swept_keys
+from specbench.report.figures.series import NothingToDraw, rows_of
+from specbench.report.figures.sweeps import plot_by_batch_size, plot_by_draft_len
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+def figures_for(frame: "pd.DataFrame") -> Iterator[tuple[str, "Figure"]]:
+    """Each with a name that is safe for a file."""
+    plots: dict[str, Callable[..., Any]] = {}
+    for metric in HEADLINES:
+        plots[f"{metric}_by_task"] = functools.partial(plot_by_task, metric=metric)
+        plots[f"{metric}_by_draft_len"] = functools.partial(plot_by_draft_len, metric=metric)
+        if metric != "tokens_per_round":  # which the batch does not change
+            plots[f"{metric}_by_batch_size"] = functools.partial(plot_by_batch_size, metric=metric)
+    if len(keys := swept_keys(rows_of(frame, "decode"))) == 2:
+        plots["heat_map"] = functools.partial(plot_heat_map, x=keys[1], y=keys[0])
+    plots |= {
+        "acceptance_by_position": plot_acceptance_by_position,
+        "accepted_lengths": plot_accepted_lengths,
+        "speed_against_bias": plot_speed_against_bias,
+        "audit": plot_audit,
+    }
+    for name, plot in plots.items():
+        try:
+            axes = plot(frame)
+        except NothingToDraw:
+            continue
+        yield name, axes.figure

@@ -1,0 +1,169 @@
+"""Sorts a frame's runs into series. Runs share one only if nothing but their seed and the x axis differs."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from specbench.config import COMPONENTS, CONF_DIR
+from specbench.errors import InputError
+from specbench.report.figures.palette import PROPOSERS, VERIFIERS, Look, look_of, told_apart
+from specbench.report.figures.text import distinct, shorten
+from specbench.results.labels import labels
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Row = dict[str, Any]
+Settings = dict[str, Any]
+MOST_SERIES = 24
+_LONGEST_LABEL = 120
+_NEEDED = ("task", "proposer", "verifier", "lossy")
+# These change no result, or repeat another key.
+_IGNORED = re.compile(
+    r"seed|output_dir|(config\.)?baseline|compilation_cache|profiler_dir|draft\.mesh.*"
+    r"|(wandb|distributed|report)\..*|(target|draft)\.batch_size"
+)
+_OF_THE_METHOD = re.compile(r"(proposer|verifier|length|draft)(\..*)?|draft_len|eos_ids|target\._target_")
+
+
+class NothingToDraw(InputError):
+    """The frame does not suit this figure."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Series:
+    label: str
+    look: Look
+    runs: list[Row]
+
+
+def rows_of(frame: "pd.DataFrame", task: str) -> list[Row]:
+    """The runs of one task, with None for every gap."""
+    import pandas as pd
+
+    if isinstance(frame, pd.Series):
+        frame = frame.to_frame().T
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"The frame is a {type(frame).__name__}; give what load_results(folder) returns.")
+    if missing := [column for column in _NEEDED if column not in frame]:
+        raise NothingToDraw(
+            f"The frame has no column {missing[0]}; give rows of load_results(folder), whole."
+        )
+    rows = [dict(zip(frame.columns, values, strict=True)) for values in frame.to_numpy(object)]
+    return [
+        {str(key): None if value is pd.NA or _is_nan(value) else value for key, value in row.items()}
+        for row in rows
+        if row["task"] == task
+    ]
+
+
+def decodes(frame: "pd.DataFrame") -> list[Row]:
+    if rows := rows_of(frame, "decode"):
+        return rows
+    raise NothingToDraw("The frame holds no decode; load a folder with one, or filter it less.")
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+@functools.cache
+def _top_level_keys() -> set[str]:
+    return {*yaml.safe_load((CONF_DIR / "config.yaml").read_bytes()), *COMPONENTS, "task"}
+
+
+def settings_of(run: Row) -> Settings:
+    """The config keys that shape a result. pandas turns 3 into 3.0 in a column with gaps; this undoes it."""
+    found = {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in run.items()
+        if ("." in key or key in _top_level_keys()) and not _IGNORED.fullmatch(key)
+        if run.get("draft") or not key.startswith("draft.")
+    }
+    return {"target": None, "draft": None, "length": None} | found
+
+
+def circumstances(run: Row, timed: bool) -> Settings:
+    """What shapes a result though no config key states it."""
+    known = run.get("provenance") if isinstance(run.get("provenance"), dict) else {}
+
+    def part(name: str) -> dict[str, Any]:
+        return known.get(name) or {}  # type: ignore[union-attr]
+
+    found = {f"{role}.revision": part(role).get("revision") for role in ("target", "draft")}
+    found["workload.path"] = part("workload").get("sha256")
+    found = {f"the content of {key}": value for key, value in (found | part("input_sha256")).items()}
+    if timed:
+        found |= {"device": sorted(part("device").items()), "JAX version": part("versions").get("jax")}
+    return found
+
+
+def varying(settings: Sequence[Settings]) -> list[str]:
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if len({repr(each.get(key)) for each in settings}) > 1]
+
+
+def grouped(runs: Iterable[Row], along: Collection[str] = (), timed: bool = False) -> list[list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for run in runs:
+        shaping = settings_of(run) | circumstances(run, timed)
+        key = sorted((key, repr(value)) for key, value in shaping.items() if key not in along)
+        groups.setdefault(repr(key), []).append(run)
+    return list(groups.values())
+
+
+def series_of(
+    runs: Sequence[Row], along: Collection[str] = (), timed: bool = False
+) -> tuple[list[Series], list[str]]:
+    """Also gives the notes that a reader of these series needs."""
+    groups = sorted(grouped(runs, along, timed), key=lambda group: _rank(group[0]))
+    if len(groups) > MOST_SERIES:
+        raise NothingToDraw(
+            f"These runs make {len(groups)} series, and a figure holds {MOST_SERIES}; "
+            "choose fewer rows, such as frame[frame.proposer == 'blend']."
+        )
+    firsts = [group[0] for group in groups]
+    settings = [{key: value for key, value in settings_of(run).items() if key not in along} for run in firsts]
+    names = _own_labels(groups) or labels(settings, [str(run.get("run")) for run in firsts])
+    notes = _untold(settings, [circumstances(run, timed) for run in firsts], " ".join(names))
+    names = distinct([shorten(name, _LONGEST_LABEL) for name in names])
+    looks = told_apart(look_of(run["proposer"], run["verifier"], bool(run["lossy"])) for run in firsts)
+    return [
+        Series(name + " (lossy)" * look.lossy, look, group)
+        for name, look, group in zip(names, looks, groups, strict=True)
+    ], notes
+
+
+def _rank(run: Row) -> tuple[int, ...]:
+    """Plain decoding first, and users' own methods last."""
+    proposers = ("none", *PROPOSERS, run["proposer"])
+    return proposers.index(run["proposer"]), (*VERIFIERS, run["verifier"]).index(run["verifier"])
+
+
+def _own_labels(groups: list[list[Row]]) -> list[str] | None:
+    """The frame's labels, if each series has one of its own. This is how users rename them."""
+    names = [{run.get("label") for run in group} for group in groups]
+    everything = [name for each in names for name in each]
+    usable = None not in everything and len(set(everything)) == len(everything) == len(groups)
+    return [str(name) for name in everything] if usable else None
+
+
+def _untold(settings: list[Settings], unstated: list[Settings], told: str) -> list[str]:
+    """Names what differs between series besides their methods, if their labels do not."""
+    differing = varying(settings)
+    keys = [
+        key
+        for key in differing
+        if not _OF_THE_METHOD.fullmatch(key) and not any(f"{part}=" in told for part in key.split("."))
+        if not (key.startswith("target.") and "target" in differing)
+    ]
+    changed = {key.partition(".")[0] for key in differing} | {"draft"}
+    keys += [key for key in varying(unstated) if key.split()[-1].partition(".")[0] not in changed]
+    return (
+        [f"The series also differ in {', '.join(keys[:4])}{' and more' * (len(keys) > 4)}."] if keys else []
+    )

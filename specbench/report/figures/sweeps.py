@@ -1,0 +1,140 @@
+"""A metric against the draft's length, with Leviathan et al.'s theory, or the batch size."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from specbench.cost import theory as closed_form
+from specbench.errors import require_flag, require_number
+from specbench.report.figures.canvas import Canvas, width_for
+from specbench.report.figures.estimates import (
+    HEADLINES,
+    Estimate,
+    Metric,
+    describe,
+    draw_line,
+    estimate,
+    is_number,
+    pooled,
+)
+from specbench.report.figures.series import NothingToDraw, Row, Series, decodes, series_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+Line = tuple[Series, dict[int, Estimate]]
+_FULL = 0.9  # the theory is for drafts of the full length, so they must come this close to it
+_MOST_TICKS = 10
+_HAS_ITS_RATE = {"draft": "alpha", "proposer.select": "sample", "verifier": "rejection"}
+
+
+def plot_by_draft_len(
+    frame: "pd.DataFrame",
+    metric: str | None = None,
+    *,
+    theory: bool = True,
+    c: float | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """`metric` against `draft_len`. `c` is the theory's time of a drafted token, in passes of the target."""
+    require_flag("theory", theory)
+    if c is not None:
+        require_number("c", c, 0)
+    chosen, lines, notes = _lines(frame, metric, "draft_len")
+    canvas = Canvas(ax, "draft length, in tokens", chosen.label, width_for(len(lines)))
+    for series, points in lines:
+        draw_line(canvas, series, points.items())
+        if theory and chosen.key in HEADLINES and len(points) > 1 and all(map(_fits_theory, series.runs)):
+            _draw_theory(canvas, series, points, chosen.key, c)
+    return _finish(canvas, chosen, lines, notes)
+
+
+def plot_by_batch_size(
+    frame: "pd.DataFrame", metric: str | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """`metric` against `batch_size`."""
+    chosen, lines, notes = _lines(frame, metric, "batch_size")
+    canvas = Canvas(ax, "batch size", chosen.label, width_for(len(lines)))
+    canvas.ax.set_xscale("log", base=2)
+    for series, points in lines:
+        draw_line(canvas, series, points.items())
+    return _finish(canvas, chosen, lines, notes)
+
+
+def _lines(frame: "pd.DataFrame", metric: str | None, key: str) -> tuple[Metric, list[Line], list[str]]:
+    chosen = Metric.choose(metric, decodes(frame))
+    if not all(is_number(run.get(key)) for run in chosen.runs):
+        raise NothingToDraw(f"The frame has no {key} for some run; give whole rows of load_results(folder).")
+    everything, notes = series_of(chosen.runs, [key], chosen.timed)
+    lines = [
+        (series, pooled((int(run[key]), estimate(run, chosen.key)) for run in series.runs))
+        for series in everything
+    ]
+    if all(len(points) < 2 for _, points in lines):
+        raise NothingToDraw(
+            f"No two runs with a {chosen.label} differ in {key} alone; sweep it, as in -m {key}=1,2,4,8."
+        )
+    return chosen, lines, notes
+
+
+def _finish(canvas: Canvas, metric: Metric, lines: list[Line], notes: list[str]) -> "Axes":
+    places = sorted({place for _, points in lines for place in points})
+    positions = canvas.ax.xaxis.get_transform().transform(np.array(places, float))
+    ticks, last = [], -np.inf
+    for place, position in zip(places, positions, strict=True):
+        if position - last >= np.ptp(positions) / (1.6 * _MOST_TICKS):
+            ticks, last = [*ticks, place], position
+    canvas.ax.set_xticks(ticks, [str(tick) for tick in ticks])
+    canvas.ax.minorticks_off()
+    if metric.key in HEADLINES:
+        canvas.mark_plain_decoding()
+    shown = (each for _, points in lines for each in points.values())
+    return canvas.finish([*describe(shown), *metric.notes, *notes])
+
+
+def _fits_theory(run: Row) -> bool:
+    """A chain of fixed length, drafted in every round and checked token by token."""
+    by_depth, accepted = run.get("drafted_by_position"), run.get("accepted_by_position")
+    if not (isinstance(by_depth, list) and isinstance(accepted, list) and run.get("rounds")):
+        return False
+    greedy = run.get("sampling.temperature") == 0
+    by_token = run["verifier"] in ("rejection", "match") or (greedy and not run["lossy"])
+    full = sum(by_depth) == run.get("drafted") and sum(by_depth) >= _FULL * run["rounds"] * run["draft_len"]
+    return by_token and full and run.get("length") == "fixed"
+
+
+def _alpha(runs: Sequence[Row]) -> tuple[closed_form.Alpha, str]:
+    first = runs[0]
+    if all(first.get(key) == value for key, value in _HAS_ITS_RATE.items()):
+        rates = closed_form.rates(first["draft.alpha"], "draft.alpha")
+        return rates, f"{', '.join(f'{rate:g}' for rate in rates)} (set)"
+    # A token is checked if it comes first, or if the one before it was accepted.
+    drafting = [run for run in runs if run["drafted_by_position"]]
+    accepted = sum(sum(run["accepted_by_position"]) for run in drafting)
+    checked = sum(run["drafted_by_position"][0] + sum(run["accepted_by_position"][:-1]) for run in drafting)
+    return accepted / checked, f"{accepted / checked:.2f} (measured)"
+
+
+def _draw_theory(
+    canvas: Canvas, series: Series, points: dict[int, Estimate], metric: str, c: float | None
+) -> None:
+    alpha, told = _alpha(series.runs)
+    label = f"theory, \N{GREEK SMALL LETTER ALPHA} = {told}"
+    if metric == "tokens_per_round":
+        c = 0.0
+    else:
+        source = "given"
+        if c is None and metric == "predicted_speedup" and is_number(series.runs[0].get("cost.c")):
+            c, source = series.runs[0]["cost.c"], "set"
+        elif c is None:
+            # A round takes tokens_per_round / speedup plain passes, and the theory says 1 + c draft_len.
+            lengths = np.array([run["draft_len"] for run in series.runs])
+            extra = np.array([run["tokens_per_round"] / run[metric] - 1 for run in series.runs])
+            c, source = max(0.0, float(lengths @ extra / (lengths @ lengths))), "fitted"
+        label += f", c = {c:.2g} ({source})"
+    span = range(min(points), max(points) + 1)
+    values = [closed_form.speedup(alpha, length, c) for length in span]
+    (line,) = canvas.ax.plot(span, values, color=series.look.colour, linestyle=(0, (1, 1.3)), linewidth=1.1)
+    canvas.name(line, label)
