@@ -43,6 +43,10 @@ from specbench.report.figures import (
     plot_speed_against_bias,
     save_figure,
 )
+from specbench.report.formats import write_table
+from specbench.report.tables import audit_table, category_table, comparison_table
+from specbench.results.compare import compare_runs
+from specbench.results.load import load_results, load_rounds
 from specbench.run import Run, run_decode
 from specbench.sampling.settings import Sampling
 from specbench.struct import Struct, static
@@ -101,8 +105,14 @@ __all__ = [
     "Typical",
     "Verifier",
     "accept_or_reject",
+    "audit_table",
+    "category_table",
+    "compare_runs",
+    "comparison_table",
     "load_hf",
     "load_random",
+    "load_results",
+    "load_rounds",
     "markov",
     "markov_draft",
     "plot_acceptance_by_position",
@@ -123,4 +133,5 @@ __all__ = [
     "save_figure",
     "static",
     "verify_draft",
+    "write_table",
 ]
