@@ -14,7 +14,7 @@ from specbench.decode.history import NO_TOKEN
 
 LEAST_EXPECTED = 10  # a cell that expects fewer samples is pooled
 _MOST_ENTRIES = 2**23
-MOST_KEPT = 200  # cells whose counts are kept for the figure
+MOST_KEPT = 64  # cells whose counts are kept for the figure
 
 
 @dataclasses.dataclass(frozen=True)

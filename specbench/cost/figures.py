@@ -1,6 +1,7 @@
 """The tables and figures of the simulation experiments."""
 
 import csv
+import dataclasses
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from specbench.cost import theory
+from specbench.report.figures.canvas import INK, Canvas, save_figure
+from specbench.report.figures.palette import look_of, numbered
 from specbench.results.files import atomic_write
 
 Rows = Sequence[dict[str, Any]]
@@ -24,62 +27,50 @@ def write_csv(path: Path, rows: Rows) -> None:
         file.write(text.getvalue().encode())
 
 
-def _axes(title: str, x: str, y: str, size: tuple[float, float] = (6.4, 4.2)) -> Any:
-    from matplotlib.figure import Figure
-
-    axes = Figure(size, layout="constrained").subplots()
-    axes.set(title=title, xlabel=x, ylabel=y)
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
-
-
-def _save(axes: Any, path: Path) -> None:
-    for text in axes.legend(frameon=False, fontsize="small").get_texts():
-        text.set_parse_math(False)
-    with atomic_write(path) as file:
-        axes.figure.savefig(file, format="png", dpi=110)
-
-
 def _by(rows: Rows, key: str) -> dict[Any, list[dict[str, Any]]]:
     return {value: [row for row in rows if row[key] == value] for value in (row[key] for row in rows)}
 
 
+def _columns(rows: Rows, *keys: str) -> list[np.ndarray]:
+    return [np.array([row[key] for row in rows]) for key in keys]
+
+
 def draw_leviathan(rows: Rows, path: Path) -> None:
-    axes = _axes("The decode loop (dots) over the closed form (lines)", "acceptance rate", "tokens a round")
+    canvas = Canvas(None, "acceptance rate", "tokens a round")
     alphas = np.linspace(min(row["alpha"] for row in rows) - 0.05, max(row["alpha"] for row in rows) + 0.02)
     alphas = alphas.clip(0, 1)
-    for draft_len, own in _by(rows, "draft_len").items():
-        (line,) = axes.plot(alphas, [theory.tokens_per_round(alpha, draft_len) for alpha in alphas], lw=1)
-        points = [row["alpha"] for row in own], [row["tokens_per_round"] for row in own]
-        axes.plot(*points, "o", ms=4, color=line.get_color(), label=f"{draft_len} drafted")
-    _save(axes, path)
+    for number, (draft_len, own) in enumerate(_by(rows, "draft_len").items()):
+        look = numbered(number)
+        closed_form = [theory.tokens_per_round(alpha, draft_len) for alpha in alphas]
+        canvas.ax.plot(alphas, closed_form, color=look.colour, linewidth=0.8)
+        (dots,) = canvas.ax.plot(*_columns(own, "alpha", "tokens_per_round"), **look.dots)
+        canvas.name(dots, f"{draft_len} drafted")
+    save_figure(canvas.finish(["Points are from the decode loop, and lines from the closed form."]), path)
 
 
 def draw_block_gain(rows: Rows, path: Path) -> None:
-    axes = _axes(
-        "Block verification over rejection (95% intervals)", "tokens drafted", "more tokens a round, %"
-    )
-    for pair, own in _by(rows, "pair").items():
-        lengths, gain, high = (
-            np.array([row[key] for row in own]) for key in ("draft_len", "gain", "gain_high")
-        )
-        axes.errorbar(lengths, 100 * gain, 100 * (high - gain), marker="o", ms=4, capsize=3, label=pair)
-    axes.axhline(0, color="black", lw=0.8)
-    axes.set_xticks(sorted(_by(rows, "draft_len")))
-    _save(axes, path)
+    canvas = Canvas(None, "tokens drafted", "more tokens a round, %")
+    for number, (pair, own) in enumerate(_by(rows, "pair").items()):
+        lengths, gain, high = _columns(own, "draft_len", "gain", "gain_high")
+        style = {"capsize": 1.5, "elinewidth": 0.6, **numbered(number).line}
+        canvas.name(canvas.ax.errorbar(lengths, 100 * gain, 100 * (high - gain), **style)[0], pair)
+    canvas.ax.axhline(0, color=INK, linewidth=0.6)
+    canvas.ax.set_xticks(sorted(_by(rows, "draft_len")))
+    save_figure(canvas.finish(["Block verification over rejection, with 95% intervals."]), path)
 
 
 def draw_validation(rows: Rows, path: Path, title: str) -> None:
-    axes = _axes(title, "measured speedup", "predicted speedup", (5.6, 5.4))
-    values = [row[key] for row in rows for key in ("speedup", "predicted_speedup")]
-    span = np.array([0.85 * min(values), 1.1 * max(values)])
-    axes.fill_between(span, 0.9 * span, 1.1 * span, color="0.9", label="within 10%")
-    axes.plot(span, span, color="0.4", lw=0.8)
-    for color, (proposer, own) in enumerate(_by(rows, "proposer").items()):
+    canvas = Canvas(None, "measured speedup", "predicted speedup", height=3.1)
+    values = np.concatenate(_columns(rows, "speedup", "predicted_speedup"))
+    span = np.array([0.85 * values.min(), 1.1 * values.max()])
+    band = canvas.ax.fill_between(span, 0.9 * span, 1.1 * span, color="0.9", linewidth=0)
+    canvas.ax.plot(span, span, color=INK, linewidth=0.6)
+    sizes = sorted(_by(rows, "batch_size"))
+    for proposer, own in _by(rows, "proposer").items():
         for batch_size, points in _by(own, "batch_size").items():
-            x, y = ([row[key] for row in points] for key in ("speedup", "predicted_speedup"))
-            label = f"{proposer}, batch {batch_size}"
-            axes.plot(x, y, "o" if batch_size == 1 else "^", color=f"C{color}", label=label)
-    axes.set(xlim=span, ylim=span)
-    _save(axes, path)
+            look = dataclasses.replace(look_of(proposer), marker=numbered(sizes.index(batch_size)).marker)
+            (dots,) = canvas.ax.plot(*_columns(points, "speedup", "predicted_speedup"), **look.dots)
+            canvas.name(dots, f"{proposer}, batch {batch_size}")
+    canvas.name(band, "within 10%")
+    canvas.ax.set(xlim=span, ylim=span)
+    save_figure(canvas.finish([title]), path)

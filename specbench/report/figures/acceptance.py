@@ -37,7 +37,7 @@ def plot_acceptance_by_position(frame: "pd.DataFrame", *, ax: "Axes | None" = No
         (series, pooled(point for run in series.runs for point in points(run, _Tally.of(run, notes))))
         for series in everything
     ]
-    canvas = _canvas(ax, "position in the draft", "accepted, of rounds that drafted it", everything)
+    canvas = _canvas(ax, "position in the draft", "accepted / drafted", everything)
     for series, line in lines:
         draw_line(canvas, series, line.items())
     canvas.ax.set_ylim(0, 1.03)

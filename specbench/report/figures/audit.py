@@ -16,7 +16,7 @@ Counts = Float[np.ndarray, " cells"]
 
 
 def plot_audit(frame: "pd.DataFrame", *, ax: "Axes | None" = None) -> "Axes":
-    """Observed over expected counts, for each audit's least favourable test, with the band of pure chance."""
+    """Observed over expected counts, with the band in which chance alone leaves them."""
     from scipy import stats
 
     audits = rows_of(frame, "audit")
@@ -39,31 +39,37 @@ def plot_audit(frame: "pd.DataFrame", *, ax: "Axes | None" = None) -> "Axes":
     for series in everything:
         audit = series.runs[0]
         expected, observed, cells = _counts(audit)  # type: ignore[misc]
-        style = series.look.line | {"linestyle": "none", "markersize": 2.8, "markeredgewidth": 0.6}
+        style = series.look.dots | {"markersize": 2.8, "markeredgewidth": 0.6}
         (dots,) = canvas.ax.plot(expected, observed / expected, zorder=3, **style)
-        canvas.name(dots, f"{series.label}: {audit['verdict']}, {_p_value(audit['p_value'])}")
+        canvas.name(
+            dots,
+            f"{series.label.removeprefix('audit of ')}: {audit['verdict']}, {_p_value(audit['p_value'])}",
+        )
         canvas.notes.append(f"A point is {cells}.")
         ends += [expected.min() / 1.3, expected.max() * 1.3]
     span = np.geomspace(min(ends), max(ends), 100)
     # The gamma law is Poisson's, made continuous.
     low, high = (stats.gamma.ppf(chance, span) / span for chance in (0.025, 0.975))
     band = canvas.ax.fill_between(span, low, high, color="0.86", linewidth=0)
-    canvas.name(band, "95% of points, with no bias")
+    canvas.ax.plot(span, np.stack([low, high], 1), color=INK, linewidth=0.5, zorder=4)
+    canvas.name(band, "where 95% of points fall, if there is no bias")
     canvas.ax.axhline(1, color=INK, linewidth=0.6)
     canvas.ax.set_xlim(span[0], span[-1])
     return canvas.finish(notes)
 
 
 def _p_value(p_value: float) -> str:
-    return "p < 1e-99" if p_value < 1e-99 else f"p = {p_value:.2g}"
+    return "p<1e-99" if p_value < 1e-99 else f"p={p_value:.2g}"
 
 
 def _counts(audit: Row) -> tuple[Counts, Counts, str] | None:
     """Expected and observed counts, and what is counted."""
     found: dict[str, Any] = audit.get("loop") or audit.get("audit_tokens") or {}
     if joint := [test for test in found.get("joint", ()) if test.get("expected")]:
-        test = min(joint, key=lambda test: test["p_value"])
-        return np.array(test["expected"]), np.array(test["observed"]), "one way for the output to begin"
+        expected, observed = (
+            np.concatenate([test[key] for test in joint]) for key in ("expected", "observed")
+        )
+        return expected, observed, f"a way for the output to begin, of up to {joint[-1]['tokens']} tokens"
     if not found.get("fairness"):
         return None
     where = min(found["fairness"], key=lambda test: test["p_value"])["where"]
@@ -71,4 +77,4 @@ def _counts(audit: Row) -> tuple[Counts, Counts, str] | None:
     expected, observed = (
         tests[0]["places"] * np.diff([0, *(test[key] for test in tests), 1]) for key in ("cut", "observed")
     )
-    return expected, observed, "a band of tokens, ranked by probability"
+    return expected, observed, f"a band of tokens ranked by probability, {where[:1].lower()}{where[1:]}"

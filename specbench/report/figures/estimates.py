@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from specbench.report.figures.canvas import INK, Canvas
+from specbench.report.figures.canvas import Canvas
 from specbench.report.figures.series import NothingToDraw, Row, Series
 
 Place = TypeVar("Place", bound=Hashable)
@@ -61,12 +61,12 @@ def pooled(points: Iterable[tuple[Place, Estimate]]) -> dict[Place, Estimate]:
     return means
 
 
-def describe(estimates: Iterable[Estimate], bars: str = "Error bars") -> list[str]:
+def describe(estimates: Iterable[Estimate], opening: str = "Error bars are") -> list[str]:
     shown = list(estimates)
-    notes = [f"{bars}: 95% intervals."] if any(each.interval for each in shown) else []
+    notes = [f"{opening} 95% intervals."] if any(each.interval for each in shown) else []
     fewest, most = (end(each.runs for each in shown) for end in (min, max))
     if most > 1:
-        notes.append(f"Means of {'up to ' * (fewest < most)}{most} runs that differ at most in seed.")
+        notes.append(f"Means of {'up to ' * (fewest < most)}{most} seeds or reruns.")
     return notes
 
 
@@ -115,14 +115,17 @@ def _is_timed(key: str) -> bool:
 
 def draw_line(canvas: Canvas, series: Series, points: Points, joined: bool = True) -> None:
     points = sorted(points, key=lambda point: (point[0], point[1].value))
-    style = series.look.line | ({} if joined else {"linestyle": "none"})
+    style = series.look.line if joined else series.look.dots
     (line,) = canvas.ax.plot(*np.array([(x, each.value) for x, each in points]).T, zorder=3, **style)
     canvas.name(line, series.label)
-    _draw_intervals(canvas, points, series.look.colour, cap=1.5)
+    _draw_intervals(canvas, points, series.look.colour, 1.5, [])
 
 
 def draw_bars(canvas: Canvas, bars: Sequence[tuple[Series, Mapping[int, Estimate]]]) -> None:
     """A group at each whole number, with a bar for each series."""
+    from matplotlib.patheffects import withStroke
+
+    halo = withStroke(linewidth=1.3, foreground="white", alpha=0.55)  # so that it shows on a dark bar
     width = min(_BAR_GROUP / len(bars), 0.6)
     groups = len({place for _, points in bars for place in points})
     cap = min(1.5, 0.25 * 72 * canvas.room * width / groups)
@@ -130,11 +133,13 @@ def draw_bars(canvas: Canvas, bars: Sequence[tuple[Series, Mapping[int, Estimate
         moved = {place + (rank - (len(bars) - 1) / 2) * width: each for place, each in points.items()}
         heights = [each.value for each in moved.values()]
         canvas.name(canvas.ax.bar(list(moved), heights, width, **series.look.bar), series.label)
-        _draw_intervals(canvas, moved.items(), INK, cap)
+        _draw_intervals(canvas, moved.items(), "black", cap, [halo])
 
 
-def _draw_intervals(canvas: Canvas, points: Points, colour: str, cap: float) -> None:
+def _draw_intervals(canvas: Canvas, points: Points, colour: str, cap: float, effects: list[Any]) -> None:
     if known := [(place, *each.interval) for place, each in points if each.interval]:
         places, low, high = np.array(known).T
         style = {"ecolor": colour, "elinewidth": 0.6, "capsize": cap, "capthick": 0.6, "zorder": 2.5}
-        canvas.ax.errorbar(places, (low + high) / 2, (high - low) / 2, fmt="none", **style)
+        canvas.ax.errorbar(
+            places, (low + high) / 2, (high - low) / 2, fmt="none", path_effects=effects, **style
+        )

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+_MOST_AUDITS_APART = 8
+
 
 def figures_for(frame: "pd.DataFrame") -> Iterator[tuple[str, "Figure"]]:
     """Each with a name that is safe for a file."""
@@ -32,8 +34,13 @@ def figures_for(frame: "pd.DataFrame") -> Iterator[tuple[str, "Figure"]]:
         "acceptance_by_position": plot_acceptance_by_position,
         "accepted_lengths": plot_accepted_lengths,
         "speed_against_bias": plot_speed_against_bias,
-        "audit": plot_audit,
     }
+    audits = [place for place, task in enumerate(frame["task"]) if task == "audit"]
+    if 1 < len(audits) <= _MOST_AUDITS_APART:
+        for number, place in enumerate(audits, 1):
+            plots[f"audit_{number}"] = lambda frame, place=place: plot_audit(frame.iloc[[place]])
+    else:
+        plots["audit"] = plot_audit
     for name, plot in plots.items():
         try:
             axes = plot(frame)

@@ -1,6 +1,7 @@
 """A metric over two swept keys."""
 
 import difflib
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_VALUES = 24  # of each key
+_LEAST_FILLED = 0.75  # of a grid in which some jobs may have failed
 _ROW, _CELL, _COLOUR_BAR = 0.3, 0.36, 0.6  # inches
 # Settings whose defaults come with the choice of a component.
 _COMES_WITH = {"draft": "proposer", "draft_len": "proposer", "eos_ids": "target"}
@@ -72,15 +74,18 @@ def plot_heat_map(
         canvas.ax.text(column, row, text, ha="center", va="center", color=ink, fontsize=size, **PLAIN)
     methods = {f"{run['proposer']} + {run['verifier']}" for run in chosen.runs}
     notes = [f"{shorten(*methods, 80)}."] if len(methods) == 1 else []
-    notes += [*describe(cells.values(), "±"), *["* Lossy."] * bool(lossy), *chosen.notes]
+    notes += [*describe(cells.values(), "± gives"), *["* Lossy."] * bool(lossy), *chosen.notes]
     return canvas.finish(notes)
 
 
 def swept_keys(runs: Sequence[Row]) -> list[str]:
-    """The config keys that vary, less those that only follow from another."""
+    """The config keys that vary, less those that follow from another; none unless the runs make a grid."""
     settings = [settings_of(run) for run in runs]
     keys = varying(settings)
-    return [key for key in keys if not any(_follows(settings, key, other) for other in keys)]
+    free = [key for key in keys if not any(_follows(settings, key, other) for other in keys)]
+    cells = {tuple(repr(own.get(key)) for key in free) for own in settings}
+    whole = math.prod(len(set(values)) for values in zip(*cells, strict=True))
+    return free if len(cells) >= _LEAST_FILLED * whole else []
 
 
 def _seed(run: Row, *keys: str) -> Settings:

@@ -1,9 +1,8 @@
 """A method's colour and marker, which follow from its names alone."""
 
-import collections
 import dataclasses
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 PROPOSERS = (
@@ -11,20 +10,20 @@ PROPOSERS = (
     "prompt_lookup",
     "suffix",
     "ngram_cache",
-    "draft_model",
     "llama_cache",
     "cascade",
     "recycling",
+    "draft_model",
     "none",
 )
 VERIFIERS = ("rejection", "block", "match", "traversal", "lenient", "typical", "top_k")
 # Paul Tol's "muted" scheme, which is safe for the colour-blind. Other methods take from his "vibrant" one.
-COLOURS = ("#332288", "#CC6677", "#44AA99", "#DDCC77", "#882255", "#88CCEE", "#117733", "#AA4499", "#999933")
+COLOURS = ("#332288", "#CC6677", "#44AA99", "#DDCC77", "#882255", "#88CCEE", "#AA4499", "#117733", "#999933")
 OTHER_COLOURS = ("#EE7733", "#0077BB", "#CC3311", "#EE3377", "#000000")
 GREY = "#999999"
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
 _DASHES = ("-", (0, (4, 1.5)), (0, (5, 1.2, 1, 1.2)), (0, (2, 1)), (0, (8, 2)))
-_TINTS = (0.0, 0.4, -0.45, 0.62)  # towards white, or below 0 towards black
+_SHADE, _MOST_SHADE = 0.45, 0.6  # the share of white or black mixed in: at each step, and at most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +47,10 @@ class Look:
         }
 
     @property
+    def dots(self) -> dict[str, Any]:
+        return self.line | {"linestyle": "none"}
+
+    @property
     def bar(self) -> dict[str, Any]:
         """Arguments for `bar`. A lossy rule's bars are hatched."""
         hatch = "/////" if self.lossy else None
@@ -58,27 +61,31 @@ def look_of(proposer: str, verifier: str = "rejection", lossy: bool = False) -> 
     if proposer in PROPOSERS and verifier in VERIFIERS:
         # Two Latin squares: either name changes both colour and marker, and no two methods share both.
         row, column = PROPOSERS.index(proposer), VERIFIERS.index(verifier)
-        colour, marker = COLOURS[(row + column) % len(COLOURS)], MARKERS[(row + 2 * column) % len(MARKERS)]
+        colour, marker = COLOURS[(row + 2 * column) % len(COLOURS)], MARKERS[(row + column) % len(MARKERS)]
         return Look(GREY if proposer == "none" else colour, marker, lossy=lossy)
     number = zlib.crc32(f"{proposer} + {verifier}".encode(errors="replace"))  # `hash` differs by process
     marker_index, colour_index = divmod(number, len(OTHER_COLOURS))
     return Look(OTHER_COLOURS[colour_index], MARKERS[marker_index % len(MARKERS)], lossy=lossy)
 
 
-def told_apart(looks: Iterable[Look]) -> list[Look]:
+def numbered(number: int) -> Look:
+    """For a series that is no method."""
+    return Look(COLOURS[number % len(COLOURS)], MARKERS[number % len(MARKERS)])
+
+
+def told_apart(looks: Sequence[Look]) -> list[Look]:
     """Later series of a colour, such as one method under other settings, get its shades and other dashes."""
-    seen: collections.Counter[str] = collections.Counter()
+    colours = [look.colour for look in looks]
     result = []
-    for look in looks:
-        turn = seen[look.colour]
-        seen[look.colour] += 1
-        colour = _tinted(look.colour, _TINTS[turn % len(_TINTS)])
+    for place, look in enumerate(looks):
+        turn, turns = colours[:place].count(look.colour), colours.count(look.colour)
+        colour = _shaded(look.colour, turn * min(_SHADE, _MOST_SHADE / max(1, turns - 1)))
         result.append(dataclasses.replace(look, colour=colour, dashes=_DASHES[turn % len(_DASHES)]))
     return result
 
 
-def _tinted(colour: str, tint: float) -> str:
-    end = 255 if tint > 0 else 0
-    return "#" + "".join(
-        f"{round(part + abs(tint) * (end - part)):02X}" for part in bytes.fromhex(colour[1:])
-    )
+def _shaded(colour: str, share: float) -> str:
+    """A dark colour grows lighter, and a light one darker."""
+    parts = bytes.fromhex(colour[1:])
+    end = 255 if sum(parts) < 450 else 0
+    return "#" + "".join(f"{round(part + share * (end - part)):02X}" for part in parts)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 Settings = dict[str, Any]
 MOST_SERIES = 24
-_LONGEST_LABEL = 120
+_LONGEST_LABEL = 100
 _NEEDED = ("task", "proposer", "verifier", "lossy")
 # These change no result, or repeat another key.
 _IGNORED = re.compile(
@@ -132,7 +132,7 @@ def series_of(
     names = _own_labels(groups) or labels(settings, [str(run.get("run")) for run in firsts])
     notes = _untold(settings, [circumstances(run, timed) for run in firsts], " ".join(names))
     names = distinct([shorten(name, _LONGEST_LABEL) for name in names])
-    looks = told_apart(look_of(run["proposer"], run["verifier"], bool(run["lossy"])) for run in firsts)
+    looks = told_apart([look_of(run["proposer"], run["verifier"], bool(run["lossy"])) for run in firsts])
     return [
         Series(name + " (lossy)" * look.lossy, look, group)
         for name, look, group in zip(names, looks, groups, strict=True)

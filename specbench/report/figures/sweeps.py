@@ -46,7 +46,7 @@ def plot_by_draft_len(
     canvas = Canvas(ax, "draft length, in tokens", chosen.label, width_for(len(lines)))
     for series, points in lines:
         draw_line(canvas, series, points.items())
-        if theory and chosen.key in HEADLINES and len(points) > 1 and all(map(_fits_theory, series.runs)):
+        if theory and len(points) > 1 and all(_fits_theory(run, chosen.key) for run in series.runs):
             _draw_theory(canvas, series, points, chosen.key, c)
     return _finish(canvas, chosen, lines, notes)
 
@@ -94,8 +94,12 @@ def _finish(canvas: Canvas, metric: Metric, lines: list[Line], notes: list[str])
     return canvas.finish([*describe(shown), *metric.notes, *notes])
 
 
-def _fits_theory(run: Row) -> bool:
+def _fits_theory(run: Row, metric: str) -> bool:
     """A chain of fixed length, drafted in every round and checked token by token."""
+    # The closed form of the speedup knows no idle rows, nor the time that a simulation takes.
+    priced = metric == "predicted_speedup" or (metric == "speedup" and run.get("is_model"))
+    if not (metric == "tokens_per_round" or (priced and run.get("batch_size") == 1)):
+        return False
     by_depth, accepted = run.get("drafted_by_position"), run.get("accepted_by_position")
     if not (isinstance(by_depth, list) and isinstance(accepted, list) and run.get("rounds")):
         return False
