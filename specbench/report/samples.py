@@ -26,7 +26,7 @@ class Sample:
     title: str
     prompt: str
     tokens: list[Token]
-    left_out: int  # tokens of the output
+    left_out: int  # rounds
 
 
 def shown_samples(saved: Sequence[dict[str, Any]], pieces: int) -> list[Sample]:
@@ -35,19 +35,19 @@ def shown_samples(saved: Sequence[dict[str, Any]], pieces: int) -> list[Sample]:
     for sample in saved:
         if samples and pieces < LEAST_PIECES:
             break
-        room, tokens = min(pieces, SAMPLE_PIECES), []
-        used = 0
+        room, used, tokens = min(pieces, SAMPLE_PIECES), 0, []
+        left_out = len(sample["rounds"]) + (sample.get("rounds_left_out") or 0)
         for each in sample["rounds"]:
             if used >= room:
                 break
             new = _tokens(each)
             used += sum(1 + len(token.rejected) for token in new)
             tokens += new
+            left_out -= 1
         pieces -= max(used, LEAST_PIECES // 2)
-        total = sum(len(each["accepted"]) + (each.get("token") is not None) for each in sample["rounds"])
         title = ", ".join(str(sample[key]) for key in ("id", "category") if sample.get(key) is not None)
         prompt = shortened(sample["prompt"], PROMPT_CHARS)
-        samples.append(Sample(shortened(title, PROMPT_CHARS), prompt, tokens, total - len(tokens)))
+        samples.append(Sample(shortened(title, PROMPT_CHARS), prompt, tokens, left_out))
     return samples
 
 

@@ -56,6 +56,9 @@ def compare_runs(a: str | Path, b: str | Path) -> "pd.DataFrame":
     if not all(each.sum(0).all() for pair in sums.values() for each in pair):
         raise InputError(f"{a} or {b} decoded nothing; compare runs that have tokens.")
     rows = {metric: paired_ratio(*pair) | {"questions": len(numbers)} for metric, pair in sums.items()}
+    if timed and any(run.config["batch_size"] > 1 for run in runs):
+        # Requests that shared passes have no time of their own.
+        rows["decode_tokens_per_s"] |= {"ratio_ci_low": np.nan, "ratio_ci_high": np.nan}
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("metric")
 
 

@@ -80,7 +80,7 @@ _ROUND: Fields = {
     "kind": Maybe({"correction", "extra"}),
     "rejected": [str],
 }
-SAMPLES: Fields = {"samples": [{"prompt": str, "rounds": [_ROUND]}]}
+SAMPLES: Fields = {"samples": [{"prompt": str, "rounds": [_ROUND], "rounds_left_out": Maybe(int)}]}
 STEP_COLUMNS = ("request", "round", "drafted", "accepted", "emitted")
 
 
