@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from specbench.decode.steps import Steps
+from specbench.decode.logbook import Steps
 from specbench.proposers.blend import Blend
 from specbench.run import Plan, plan_decode
 from specbench.targets.trace import Trace

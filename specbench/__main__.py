@@ -1,29 +1,28 @@
 """The command line. Hydra composes the config; a task does the work."""
 
-import importlib
 import os
 import re
 import sys
-import warnings
+import traceback
+import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from specbench.config import CONF_DIR, check_keys
-from specbench.errors import InputError
+from specbench.config import CONF_DIR
+from specbench.errors import BAD_INPUT, InputError
+from specbench.launch import output_folder, plain_warnings, run_job, shared_in
+from specbench.sweep import Sweep
 from specbench.terminal import complain
 
-BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 130, 141
+INTERRUPTED, PIPE_CLOSED = 130, 141
 _CONFIG_PATH_FLAGS = ("--config-path", "-cp")
-RESULTS = Path("results")
+_LAUNCHERS = ("joblib", "submitit")
 # Given as overrides, so that they also hold for a saved config.yaml: Hydra writes nothing of its own.
 _QUIET_HYDRA = (
     "hydra.run.dir=.",
@@ -38,31 +37,14 @@ _QUIET_HYDRA = (
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and gives its exit status."""
     given = _mended(sys.argv[1:] if arguments is None else arguments)
-    statuses = [0]
-    sweep_folder: list[Path] = []
-
-    def choose_sweep_folder(output_dir: Any) -> str:
-        sweep_folder[:] = sweep_folder or [_folder(output_dir)]
-        return str(sweep_folder[0])
-
-    @hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")
-    def launch(composed: DictConfig) -> None:
-        try:
-            statuses.append(_run_job(composed))
-        except InputError as error:
-            complain(f"Error: {error}")
-            statuses.append(BAD_INPUT)
-
-    OmegaConf.register_new_resolver("sweep_folder", choose_sweep_folder, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for a user's own components, as under `python -m`
     first = next((place for place, text in enumerate(given) if re.match(r"[^-].*=", text)), len(given))
     original, sys.argv = sys.argv, ["specbench", *given[:first], *_QUIET_HYDRA, *given[first:]]
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")
-            launch()
+        with plain_warnings():
+            return _launch()
     except (HydraException, OmegaConfBaseException, YAMLError, InputError) as error:
         complain(f"Error: {_explain(error)}")
         return BAD_INPUT
@@ -74,6 +56,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return PIPE_CLOSED
     finally:
         sys.argv = original
+        shared_in.cache_clear()
+
+
+def _launch() -> int:
+    launch, statuses = uuid.uuid4().hex, [0]
+    sweeps: list[Sweep] = []
+
+    def choose_sweep_folder(output_dir: Any) -> str:
+        sweeps[:] = sweeps or [Sweep(output_folder(output_dir))]
+        return str(sweeps[0].folder)
+
+    @hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")
+    def run_jobs(composed: DictConfig) -> None:
+        statuses.append(run_job(composed, launch))
+
+    OmegaConf.register_new_resolver("sweep_folder", choose_sweep_folder, replace=True)
+    try:
+        run_jobs()
+    except KeyboardInterrupt:
+        if sweeps:
+            complain(f"To go on from the finished jobs, run it again with output_dir={sweeps[0].folder}")
+        raise
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) or not (sweeps and sweeps[0].has_started(launch)):
+            raise
+        # A launcher lost a job, say to a time limit. What the others did still counts.
+        complain(f"Error: the launcher stopped. {''.join(traceback.format_exception_only(error)).strip()}")
+        statuses.append(BAD_INPUT)
+    if sweeps and sweeps[0].has_started(launch):
+        statuses.append(sweeps[0].close(launch))
     return max(statuses)
 
 
@@ -82,6 +94,8 @@ def _mended(arguments: Sequence[str]) -> list[str]:
     mended: list[str] = []
     for text in arguments:
         flag, equals, value = text.partition("=")
+        if value == "None" and "WANDB_SWEEP_ID" in os.environ:  # how a wandb agent spells null
+            text, value = f"{flag}=null", "null"
         if mended and mended[-1] in _CONFIG_PATH_FLAGS:
             text = os.path.abspath(text)
         elif flag in _CONFIG_PATH_FLAGS and equals:
@@ -92,34 +106,6 @@ def _mended(arguments: Sequence[str]) -> list[str]:
     return mended
 
 
-def _run_job(composed: DictConfig) -> int:
-    config: Any = OmegaConf.to_container(composed, resolve=True)
-    check_keys(config)
-
-    # Imported only now, so that --help and a mistyped key need not wait for JAX.
-    from specbench.builder import Job
-    from specbench.runtime import configure_jax, profiler_trace
-
-    launcher = HydraConfig.get()
-    in_sweep = launcher.mode == RunMode.MULTIRUN
-
-    def choose_folder() -> Path:
-        if not in_sweep:
-            return _folder(config["output_dir"])
-        return Path(launcher.sweep.dir) / str(launcher.job.num)
-
-    configure_jax(config)
-    job = Job(config, choose_folder, in_sweep)
-    with profiler_trace(config["profiler_dir"]):
-        return importlib.import_module(f"specbench.tasks.{config['task']}").run(job)
-
-
-def _folder(output_dir: Any) -> Path:
-    from specbench.results.folder import new_folder
-
-    return new_folder(RESULTS) if output_dir is None else Path(str(output_dir)).expanduser()
-
-
 def _explain(error: Exception) -> str:
     """Hydra's message, without its advice to add an unknown key with `+`."""
     message = str(error).split("\n\nConfig search path")[0].strip()
@@ -128,6 +114,9 @@ def _explain(error: Exception) -> str:
             f"Unknown key {unknown[1]} for the chosen components; `--cfg job` lists the keys that they take."
         )
     if isinstance(error, MissingConfigException):
+        for extra in _LAUNCHERS:
+            if f"hydra/launcher/{extra}" in str(error.missing_cfg_file) and extra not in str(error.options):
+                return f"That launcher is not installed; install specbench with its extra `{extra}`."
         return re.sub(r"\n\t", " ", re.sub(r"\n+(?!\t)", ". ", message))
     if isinstance(error, OverrideParseException):
         return (

@@ -2,31 +2,44 @@
 
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specbench.config import Config, build, named_files
+from specbench.config import Config, build, file_hashes, unshaping_defaults
 from specbench.cost.load import load_cost
 from specbench.cost.source import Cost
 from specbench.decode.contracts import Proposer, Target, Verifier
 from specbench.decode.foreign import adopt
 from specbench.decode.requests import Request
 from specbench.errors import InputError, require_int
-from specbench.results.folder import RunFolder
+from specbench.results.folder import RunFolder, config_text
 from specbench.sampling.settings import Sampling
+from specbench.sharing import Shared
 from specbench.targets.trace import Trace
 from specbench.tokenizer import Tokenizer, load_tokenizer
 from specbench.workloads.load import Workload, WorkloadSettings, load_workload
 
 _TRACE = "specbench.targets.trace.Trace.of"
+_DEFAULT_DRAFT = "specbench.targets.markov.markov_draft"
 
 
-class Job:
-    def __init__(self, config: Config, choose_folder: Callable[[], Path], in_sweep: bool = False) -> None:
-        self.config, self._choose_folder, self.in_sweep = config, choose_folder, in_sweep
+class Job(contextlib.ExitStack):
+    """As a context, it holds its folder against other processes."""
+
+    def __init__(
+        self,
+        config: Config,
+        choose_folder: Callable[[], Path],
+        shared: Shared | None = None,
+        choices: dict[str, str] | None = None,
+    ) -> None:
+        """`shared` is given in a sweep. `choices` are the presets that the config was composed of."""
+        super().__init__()
+        self.config, self._choose_folder, self.choices = config, choose_folder, choices or {}
+        self.in_sweep, self.shared = shared is not None, shared or Shared()
+        self.has_draft = config["draft"]["_target_"] != _DEFAULT_DRAFT
         # What is cheap to check is checked before any model is loaded.
         for key, least in {"draft_len": 0, "max_new_tokens": 1, "batch_size": 1, "seed": 0}.items():
             if config[key] is not None:
@@ -43,12 +56,12 @@ class Job:
     def target(self) -> Target:
         if self.replays:
             return Trace.of(self.requests, self.tokenizer.vocabulary if self.tokenizer else None)
-        return adopt(build("target", self.config["target"], {}), Target)
+        return self.shared.model("target", self.config["target"], {})
 
     @cached_property
     def draft(self) -> Target:
         offered = {"target": lambda: self.target, "sampling": lambda: self.sampling}
-        return adopt(build("draft", self.config["draft"], offered), Target)
+        return self.shared.model("draft", self.config["draft"], offered)
 
     @cached_property
     def cost(self) -> Cost | None:
@@ -91,20 +104,17 @@ class Job:
     @cached_property
     def input_hashes(self) -> dict[str, str]:
         """The SHA-256 of each file that the config names, as it was before the run."""
-        hashes = {}
-        for key, path in named_files(self.config):
-            if path.is_file():
-                with contextlib.suppress(OSError), path.open("rb") as file:
-                    hashes[key] = hashlib.file_digest(file, "sha256").hexdigest()
-        return hashes
+        return file_hashes(self.config)
+
+    @property
+    def saved_config(self) -> str:
+        # The bias is stored by value, so that two biases from one path are told apart.
+        sampling = self.config["sampling"] | {"logit_bias": self.sampling.logit_bias}
+        return config_text(self.config | {"sampling": sampling} | unshaping_defaults(), self.input_hashes)
 
     @cached_property
     def folder(self) -> RunFolder:
-        # The bias is stored by value, so that two biases from one path are told apart.
-        sampling = self.config["sampling"] | {"logit_bias": self.sampling.logit_bias}
-        return RunFolder.create(
-            self._choose_folder(), self.config | {"sampling": sampling, "output_dir": None}, self.input_hashes
-        )
+        return self.enter_context(RunFolder(self._choose_folder()).claimed(self.saved_config))
 
     def _load(self, settings: WorkloadSettings, replay: bool) -> Workload:
         bounds: dict[str, Any] = {"vocab_size": self.tokenizer and self.tokenizer.vocabulary.size}

@@ -1,6 +1,8 @@
 """Checks a composed config, and builds the objects that its `_target_` keys name."""
 
+import contextlib
 import difflib
+import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -49,6 +51,22 @@ def named_files(config: Config, prefix: str = "") -> Iterator[tuple[str, Path]]:
             yield from named_files(value, f"{prefix}{key}.")
         elif key in _FILE_KEYS and isinstance(value, str):
             yield prefix + key, Path(value).expanduser()
+
+
+def file_hashes(config: Config) -> dict[str, str]:
+    hashes = {}
+    for key, path in named_files(config):
+        with contextlib.suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    hashes[key] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
+
+
+def unshaping_defaults() -> Config:
+    """The keys that say where results go rather than what they are, which a saved config leaves unset."""
+    defaults = _read(CONF_DIR / "config.yaml")
+    return {key: defaults[key] for key in ("output_dir", "wandb") if key in defaults}
 
 
 def build(key: str, node: Config, offered: Mapping[str, Callable[[], Any]]) -> Any:

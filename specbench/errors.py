@@ -1,8 +1,10 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and checks that raise it."""
 
 import math
 from numbers import Integral, Real
 from typing import Any
+
+BAD_INPUT, BROKEN_CLAIM = 1, 3  # exit statuses
 
 
 class InputError(ValueError):

@@ -1,6 +1,7 @@
 """What it takes to repeat a result: versions, device, seed, commit, model revision and workload."""
 
 import datetime
+import hashlib
 import importlib.metadata
 import json
 import os
@@ -30,10 +31,21 @@ def provenance(job: "Job") -> dict[str, Any]:
     return {
         **environment(),
         "seed": job.config["seed"],
+        "choices": job.choices,
         **models,
         "workload": workload and {"name": workload.name, "sha256": workload.sha256},
         "input_sha256": job.input_hashes,
     }
+
+
+def circumstances(job: "Job") -> dict[str, Any]:
+    """What must stay as it is, beside the config, for two stretches of work to make one run."""
+    described = provenance(job)
+    kept = ("versions", "device", "target", "draft")
+    prompts = hashlib.sha256()
+    for request in job.requests:
+        prompts.update(request.prompt_ids.tobytes() + b"\xff" * 4)
+    return {key: described.get(key) for key in kept} | {"tokenised prompts' hash": prompts.hexdigest()[:16]}
 
 
 def environment() -> dict[str, Any]:

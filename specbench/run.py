@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from specbench.decode.batch import Clock
+from specbench.decode.batch import Clock, holds_anything
 from specbench.decode.contracts import Memory, Proposer, Setup, Target, Verifier
 from specbench.decode.foreign import adopt
+from specbench.decode.logbook import Details, Logbook, Steps
 from specbench.decode.requests import Generation, Request
 from specbench.decode.round import Method
-from specbench.decode.schedule import Scheduler, make_jobs
-from specbench.decode.steps import Steps
+from specbench.decode.schedule import Job, Scheduler, make_jobs
 from specbench.errors import InputError, require_int
 from specbench.proposers.none import NoDraft
 from specbench.results.metrics import summarize
+from specbench.results.progress import Progress
 from specbench.sampling.settings import Sampling, token_list
 from specbench.verifiers.rejection import Rejection
 
@@ -37,6 +38,7 @@ class Run:
     method: Method
     setup: Setup
     memory: Memory  # as it stood after the first repeat
+    details: Details
 
     @property
     def responses(self) -> list[list[int]]:
@@ -64,20 +66,44 @@ class Plan:
     repeats: int
     seed: int
 
-    def execute(self, on_progress: Callable[[int, int], None] | None = None) -> Run:
-        report = on_progress or (lambda requests, tokens: None)
-        scheduler = Scheduler(self.method, self.setup, self.max_new_tokens, self.seed, report)
+    def execute(
+        self,
+        on_progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
+        samples: int = 0,
+    ) -> Run:
+        """Goes on from `progress` and adds to it. Keeps the rejected drafts of `samples` requests."""
         jobs = make_jobs(self.requests, self.repeats)
+        log = Logbook(jobs[-1].line + jobs[-1].request.turns, _sample_lines(jobs, samples))
+        method = self.method.replace(records_drafts=samples > 0 and self.method.draft_len > 0)
+        report = on_progress or (lambda requests, tokens: None)
+        scheduler = Scheduler(method, self.setup, self.max_new_tokens, self.seed, report, log)
         # A repeat that could read an earlier one's answer would flatter the proposer.
-        passes, has_memory = collections.defaultdict(list), bool(jax.tree.leaves(self.memory))
+        passes, has_memory = collections.defaultdict(list), holds_anything(self.memory)
         for job in jobs:
             passes[job.repeat if has_memory else 0].append(job)
-        first, *later = passes.values()
-        learned = scheduler.run(first, self.memory)
-        for repeat in later:
-            scheduler.run(repeat, self.memory)
+        # By pass: the first one's memory, which is the result, and that of the one under way.
+        memories = progress.restore(log, self.memory) if progress else {}
+
+        def on_finish(number: int, memory: Memory) -> None:
+            if progress:
+                progress.offer(log, {0: memories.get(0), number: memory})
+
+        for number, part in enumerate(passes.values()):
+            start = memories.get(number, self.memory)
+            learned = scheduler.run(part, start, functools.partial(on_finish, number))
+            if number == 0:
+                memories[0] = learned
+        if progress:
+            progress.offer(log, {0: memories[0]}, last=True)
         generations = [scheduler.generations[line] for line in range(len(scheduler.generations))]
-        return Run(generations, scheduler.log.table(), scheduler.clock, self.method, self.setup, learned)
+        return Run(generations, log.table(), log.clock, self.method, self.setup, memories[0], log.details())
+
+
+def _sample_lines(jobs: Sequence[Job], count: int) -> set[int]:
+    """Spread evenly over the prompts, so over their categories too."""
+    openers = [job.line for job in jobs if job.repeat == jobs[0].repeat]
+    return {openers[place * len(openers) // count] for place in range(count)}
 
 
 def run_decode(

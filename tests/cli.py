@@ -3,8 +3,13 @@
 import contextlib
 import dataclasses
 import io
+import json
+
+import pandas as pd
 
 from specbench.__main__ import main
+
+SHORT = ("max_new_tokens=12", "workload.limit=4")
 
 
 @dataclasses.dataclass
@@ -22,3 +27,15 @@ def run_cli(*overrides):
         except SystemExit as stop:
             status = stop.code
     return Result(status, out.getvalue(), err.getvalue())
+
+
+def decode(folder, *overrides):
+    """The summary, generations and rounds of a run that must succeed."""
+    result = run_cli(*overrides, f"output_dir={folder}")
+    assert result.status == 0, result.err
+    generations = [json.loads(line) for line in (folder / "generations.jsonl").read_text().splitlines()]
+    return (
+        json.loads((folder / "summary.json").read_text()),
+        generations,
+        pd.read_parquet(folder / "steps.parquet"),
+    )

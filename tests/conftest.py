@@ -28,3 +28,8 @@ def data_file():
         return DATA / name
 
     return find
+
+
+@pytest.fixture
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -11,6 +11,7 @@ from jaxtyping import Bool
 
 from specbench.decode import loop
 from specbench.decode.contracts import Memory, Setup
+from specbench.decode.footprint import require_batch_room
 from specbench.decode.history import NO_TOKEN
 from specbench.decode.round import Method, Record
 
@@ -30,6 +31,11 @@ class Clock:
         setattr(self, phase, getattr(self, phase) + time.perf_counter() - began)
 
 
+def holds_anything(memory: Memory) -> bool:
+    """A wrapper's memory may be a container of its parts' Nones."""
+    return bool(jax.tree.leaves(memory))
+
+
 class Batch:
     """Works on whole arrays, so that callers with very many requests need no Python object for each."""
 
@@ -37,10 +43,11 @@ class Batch:
         self, method: Method, setup: Setup, memory: Memory, rounds_per_scan: int, clock: Clock | None = None
     ) -> None:
         self.method, self.setup, self.rounds_per_scan = method, setup, rounds_per_scan
-        self.has_memory = bool(jax.tree.leaves(memory))
+        self.has_memory = holds_anything(memory)
         self.clock = Clock()
         run_clock = clock or Clock()
         with run_clock.timing("compile_s"):
+            require_batch_room(method, setup, memory, rounds_per_scan)
             self.rows = loop.allocate(method, memory, setup)
             # With no request in any row, these compile the programs and change nothing.
             self.admit(self.empty_intake())

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, UInt32
 
 from specbench.decode.contracts import Arrivals, Memory, Setup
+from specbench.decode.draft import Tree
 from specbench.decode.history import NO_TOKEN, History
 from specbench.decode.round import Method, Record, Rows, play_round
 from specbench.struct import Struct
@@ -70,6 +71,8 @@ def advance(method: Method, rows: Rows, least_active: Int[Array, ""], rounds: in
     """Plays `rounds` rounds, or as many as start with `least_active` rows at work; the rest cost nothing."""
     zeros = jnp.zeros_like(rows.rounds)
     skipped = Record(zeros, zeros, zeros, zeros, zeros.astype(jnp.float32), zeros)
+    if method.records_drafts:
+        skipped = skipped.with_draft(Tree.line(zeros[:, None][:, :0], zeros), zeros, method.draft_len)
 
     def step(rows: Rows, _: None) -> tuple[Rows, Record]:
         # A loop that runs once or not at all: unlike `lax.cond`, it updates large state in place.

@@ -30,6 +30,11 @@ class Request:
     repeat: int = 0  # recorded, in a run's own generations
 
     @property
+    def turns(self) -> int:
+        """This one and those that follow it."""
+        return 1 + (self.later.turns if self.later else 0)
+
+    @property
     def label(self) -> str:
         return self.origin or f"request {self.id}"
 

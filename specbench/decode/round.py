@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from specbench.decode import checks
 from specbench.decode.contracts import Context, Outcome, Proposer, Scores, State, Target, Verifier
-from specbench.decode.draft import Draft, pick
+from specbench.decode.draft import Draft, Tree, pick
 from specbench.decode.history import History
 from specbench.sampling.controls import Controls
 from specbench.sampling.draws import draw_token, fold_in, invert_cdf, uniforms
@@ -32,6 +32,7 @@ class Method(Struct):
     sampling: Controls
     eos_ids: Int[Array, " eos"]
     draft_len: int = static()
+    records_drafts: bool = static(default=False)
 
 
 class Rows(Struct):
@@ -56,6 +57,16 @@ class Record(Struct):
     emitted: Int[Array, " rows"]
     expected_accepted: Float[Array, " rows"]
     source: Int[Array, " rows"]  # of the first drafted token, or -1
+    # If the method records drafts: the tokens, their parents, and the node where the round ended.
+    tokens: Int[Array, "rows draft_len"] | None = None
+    parents: Int[Array, "rows draft_len"] | None = None
+    end: Int[Array, " rows"] | None = None
+
+    def with_draft(self, draft: Tree, end: Int[Array, " rows"], draft_len: int) -> "Record":
+        padding = ((0, 0), (0, draft_len - draft.width))
+        return self.replace(
+            tokens=jnp.pad(draft.tokens, padding), parents=jnp.pad(draft.parents, padding), end=end
+        )
 
 
 class Verdict(Struct):
@@ -102,6 +113,8 @@ def play_round(method: Method, rows: Rows) -> tuple[Rows, Record]:
     record = Record(
         draft.count, draft.height(), outcome.accepted, outcome.emitted, verdict.expected_accepted, source
     )
+    if method.records_drafts:
+        record = record.with_draft(draft, verdict.node, method.draft_len)
     return rows.replace(
         history=outcome.history,
         active=rows.active & ~ended & (faults == 0),

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from specbench.decode.batch import Batch, Clock
+from specbench.decode.batch import Batch, holds_anything
 from specbench.decode.checks import FAULT_MESSAGES, Fault
 from specbench.decode.contracts import Memory, Setup
+from specbench.decode.logbook import Logbook
 from specbench.decode.requests import Generation, Request, Tokens
 from specbench.decode.round import Method
-from specbench.decode.steps import StepLog
 from specbench.errors import InputError
 
 OUTLIER_RATIO = 4  # a request this many times the median length gets a batch of its own size
@@ -36,22 +36,26 @@ class Scheduler:
     max_new_tokens: int | None
     seed: int
     on_progress: Callable[[int, int], None]  # told of newly finished requests and new tokens
+    log: Logbook  # requests that it holds as finished are not decoded again
 
     def __post_init__(self) -> None:
-        self.clock, self.log = Clock(), StepLog()
         self.generations: dict[int, Generation] = {}
         self.eos_ids = set(np.asarray(self.method.eos_ids).tolist())
         self.max_context = self.method.target.max_context
 
-    def run(self, jobs: Sequence[Job], memory: Memory) -> Memory:
-        """Decodes the jobs and their later turns; gives the memory as it stands afterwards."""
+    def run(self, jobs: Sequence[Job], memory: Memory, on_finish: Callable[[Memory], None]) -> Memory:
+        """Decodes the jobs and their later turns; gives the memory as it stands afterwards.
+
+        `on_finish` is called whenever requests have finished, with a memory that is valid during the call.
+        """
+        memoryless = not holds_anything(memory)
         needs = np.array([self._slots_needed(job.request) for job in jobs])
         usual_need = int(needs[needs <= OUTLIER_RATIO * np.median(needs)].max())
         self.usual_capacity = max(self.setup.capacity, round_up(usual_need))
-        if memory is not None and self.setup.rows > 1 and not self.setup.has_logits:
+        if not memoryless and self.setup.rows > 1 and not self.setup.has_logits:
             jobs = _hold_back_later_turns(jobs)
         # A memory makes the order matter. It is kept exactly where it is well defined: one row at a time.
-        if memory is None or self.setup.rows > 1:
+        if memoryless or self.setup.rows > 1:
             jobs = sorted(jobs, key=self._capacity)
         waiting = collections.deque(jobs)
         while waiting:
@@ -60,13 +64,15 @@ class Scheduler:
             while waiting and self._capacity(waiting[0]) == capacity:
                 wave.append(waiting.popleft())
             setup = dataclasses.replace(self.setup, rows=min(self.setup.rows, len(wave)), capacity=capacity)
-            batch = Batch(self.method, setup, memory, self._rounds_per_scan(setup.rows), self.clock)
-            waiting.extendleft(reversed(self._run_wave(batch, wave)))
+            batch = Batch(self.method, setup, memory, self._rounds_per_scan(setup.rows), self.log.clock)
+            waiting.extendleft(reversed(self._run_wave(batch, wave, on_finish)))
             memory = batch.memory
             del batch  # frees its cache before the next one is allocated
         return memory
 
-    def _run_wave(self, batch: Batch, waiting: collections.deque[Job]) -> list[Job]:
+    def _run_wave(
+        self, batch: Batch, waiting: collections.deque[Job], on_finish: Callable[[Memory], None]
+    ) -> list[Job]:
         """Runs jobs of one capacity. Gives back the later turns that outgrew it."""
         rows = batch.setup.rows
         seated: dict[int, Job] = {}
@@ -80,7 +86,9 @@ class Scheduler:
             while waiting and free:
                 job = waiting.popleft()
                 prompt_length, stop_length = len(job.request.prompt_ids), self._stop(job.request)[0]
-                if stop_length <= prompt_length:
+                if job.line in self.log.responses:
+                    self._complete(job, self.log.responses[job.line], waiting)
+                elif stop_length <= prompt_length:
                     self._complete(job, np.zeros(0, np.int32), waiting)
                 elif stop_length + self.setup.draft_len + 1 > batch.setup.capacity:
                     outgrown.append(job)
@@ -91,8 +99,11 @@ class Scheduler:
                     intake.fresh[row], intake.text[row, : len(text)] = True, text
                     intake.prompt_length[row], intake.stop_length[row] = prompt_length, stop_length
                     intake.key_data[row] = self._key_data(job)
+            if not seated:
+                break
             if intake.fresh.any():
                 batch.admit(intake)
+                self.log.charge("prefill_s", lines, intake.prompt_length)
             must_return = (
                 bool(waiting) or batch.has_memory or any(job.request.later for job in seated.values())
             )
@@ -102,7 +113,9 @@ class Scheduler:
             finished = (lines >= 0) & ~np.array(batch.rows.active)
             if finished.any():
                 self._collect(batch, finished, seated, waiting)
+                self.log.charge("decode_s", lines, finished)
                 lines[finished] = -1
+                on_finish(batch.memory)
         return outgrown
 
     def _collect(
@@ -122,6 +135,7 @@ class Scheduler:
         at_eos = len(response) > 0 and int(response[-1]) in self.eos_ids
         reason = "eos" if at_eos else self._stop(job.request)[1]
         self.generations[job.line] = Generation(job.request, job.repeat, response, reason)
+        self.log.finish(job.line, response)
         self.on_progress(1, 0)
         waiting.extendleft(reversed(job.followers))
         if job.request.later:
@@ -196,5 +210,5 @@ def make_jobs(requests: Sequence[Request], repeats: int) -> list[Job]:
         seen[name] += 1
         for repeat in range(repeats):
             jobs.append(Job(request, line, request.repeat * repeats + repeat, f"{name}/{seen[name]}"))
-            line += 1 + (request.later.turns if request.later else 0)
+            line += request.turns
     return jobs

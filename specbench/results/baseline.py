@@ -1,21 +1,37 @@
 """A speculative run beside plain decoding of the same prompts."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from specbench.decode.requests import Generation
 from specbench.decode.rescore import rescore
-from specbench.results.metrics import ratio
+from specbench.results.metrics import Chosen, PerRequest, product_with_t_interval
 from specbench.run import Run
 
 PLAIN_KEYS = ("tokens", "rounds", "compile_s", "prefill_s", "decode_s", "decode_tokens_per_s")
 MOST_GAPS = 32  # each costs a pass over its text
 
 
-def compare_with_plain(run: Run, plain: Run) -> dict[str, Any]:
-    """The `speedup` and `baseline` of a summary. Independent samples are not compared token by token."""
-    baseline = {key: plain.summary[key] for key in PLAIN_KEYS} | {"equal_outputs": None, "divergences": None}
+@dataclasses.dataclass(frozen=True, eq=False)
+class Baseline:
+    """What a comparison needs of a plain run. It holds no weights, so a sweep can keep it."""
+
+    generations: list[Generation]
+    decode_s: PerRequest
+    totals: dict[str, Any]
+
+    @staticmethod
+    def of(plain: Run) -> "Baseline":
+        totals = {key: plain.summary[key] for key in PLAIN_KEYS} | {"resumed": plain.details.resumed}
+        return Baseline(plain.generations, plain.details.decode_s, totals)
+
+
+def compare_with_plain(run: Run, plain: Baseline) -> dict[str, Any]:
+    """The speedup and `baseline` of a summary. Independent samples are not compared token by token."""
+    baseline = plain.totals | {"equal_outputs": None, "divergences": None}
     if run.method.sampling.deterministic:
         pairs = list(zip(run.generations, plain.generations, strict=True))
         parted = [
@@ -29,8 +45,24 @@ def compare_with_plain(run: Run, plain: Run) -> dict[str, Any]:
             {"request": line, **_divergence(run, *pairs[line], with_gap=rank < MOST_GAPS)}
             for rank, line in enumerate(first_parted)
         ]
-    speedup = ratio(run.summary["decode_tokens_per_s"], plain.summary["decode_tokens_per_s"])
-    return {"speedup": speedup, "baseline": baseline}
+    return speedup_of(run, plain, np.ones(len(run.generations), bool)) | {"baseline": baseline}
+
+
+def speedup_of(run: Run, plain: Baseline, chosen: Chosen) -> dict[str, Any]:
+    """Requests that shared passes have no time of their own, so a batch has only the overall figure."""
+    alone = run.setup.rows == 1
+    ids = [str(generation.request.id) for generation in run.generations]
+    question = np.unique(np.array(ids, object)[chosen], return_inverse=True)[1]
+    columns = (lengths(run.generations), run.details.decode_s, lengths(plain.generations), plain.decode_s)
+    sums = np.stack([np.bincount(question, column[chosen]) for column in columns])
+    if not (alone or chosen.all()) or not sums.sum(axis=1).all():
+        return {"speedup": None, "speedup_ci": None}
+    speedup, interval = product_with_t_interval(sums, powers=np.array([1, -1, -1, 1]))
+    return {"speedup": speedup, "speedup_ci": interval if alone else None}
+
+
+def lengths(generations: Sequence[Generation]) -> PerRequest:
+    return np.array([len(generation.response_ids) for generation in generations])
 
 
 def _divergence(run: Run, ours: Generation, theirs: Generation, with_gap: bool) -> dict[str, Any]:

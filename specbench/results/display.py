@@ -12,15 +12,27 @@ def _number(value: float | None, form: str) -> str:
     return "-" if value is None else form.format(value)
 
 
+def _gains(totals: dict[str, Any]) -> list[str]:
+    interval = totals["tokens_per_round_ci"]
+    return [
+        _number(totals["tokens_per_round"], "{:.3f}")
+        + (" [{:.3f}, {:.3f}]".format(*interval) if interval else ""),
+        _number(totals["acceptance_rate"], "{:.1%}"),
+    ]
+
+
+def _speedup(totals: dict[str, Any]) -> str:
+    interval = totals["speedup_ci"]
+    return _number(totals["speedup"], "{:.2f}x") + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
+
+
 def summary_row(summary: dict[str, Any]) -> list[str]:
-    interval, equal = summary["tokens_per_round_ci"], (summary["baseline"] or {}).get("equal_outputs")
+    equal = (summary["baseline"] or {}).get("equal_outputs")
     return [
         summary["method"] + (" (LOSSY)" if summary["lossy"] else ""),
-        _number(summary["tokens_per_round"], "{:.3f}")
-        + (" [{:.3f}, {:.3f}]".format(*interval) if interval else ""),
-        _number(summary["acceptance_rate"], "{:.1%}"),
+        *_gains(summary),
         _number(summary["decode_tokens_per_s"], "{:,.1f}"),
-        _number(summary["speedup"], "{:.2f}x"),
+        _speedup(summary),
         "-" if equal is None else f"{equal}/{summary['requests']}",
     ]
 
@@ -46,6 +58,11 @@ def show_summary(summary: dict[str, Any], is_model: bool) -> None:
             0, ["plain", per_round, "-", _number(baseline["decode_tokens_per_s"], "{:,.1f}"), "-", "-"]
         )
     show_table(HEADERS, rows)
+    if summary["by_task"]:
+        show_table(
+            ("task", *HEADERS[1:3], "speedup"),
+            [[name, *_gains(task), _speedup(task)] for name, task in summary["by_task"].items()],
+        )
     if not is_model:
         say("No model ran: tokens/s is the speed of the simulation.")
     if summary.get("predicted_speedup"):

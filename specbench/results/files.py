@@ -17,18 +17,25 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
     destination = Path(path).resolve()
     partial = destination.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if destination.exists():
-            shutil.copymode(destination, partial)
-        partial.replace(destination)
+        with writing(path):
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if destination.exists():
+                shutil.copymode(destination, partial)
+            partial.replace(destination)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
             f"Cannot write {path} ({error.strerror or error}); free some space, or choose another path."
         ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

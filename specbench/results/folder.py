@@ -1,84 +1,103 @@
 """A run's folder. Its last file, such as `summary.json`, marks it as finished."""
 
+import contextlib
 import dataclasses
 import datetime
 import itertools
 import json
+import os
 import re
-from collections.abc import Callable
+import shutil
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
-from specbench.decode.requests import Tokens
 from specbench.errors import InputError
-from specbench.results.files import atomic_write
-from specbench.run import Run
+from specbench.results.files import atomic_write, writing
 
 FORMAT_VERSION = 1
 CONFIG_HEADER = f"# specbench run config, format {FORMAT_VERSION}\n"
 FINISHED_MARKS = ("summary.json", "audit.json", "tuning.json", "profile.json", "experiment.json")
-OWN_FILES = ("config.yaml", "generations.jsonl", "steps.parquet", *FINISHED_MARKS)
+RECORDS = ("generations.jsonl", "steps.parquet", "timing.parquet", "samples.json")
+OWN_FILES = ("config.yaml", *RECORDS, *FINISHED_MARKS)
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    @staticmethod
-    def create(path: Path, config: dict[str, Any], input_hashes: dict[str, str]) -> "RunFolder":
+    @property
+    def progress(self) -> Path:
+        return self.path / ".progress"
+
+    @property
+    def is_finished(self) -> bool:
+        return any((self.path / name).exists() for name in FINISHED_MARKS)
+
+    @contextlib.contextmanager
+    def claimed(self, saved_config: str) -> Iterator["RunFolder"]:
         """Writes `config.yaml`. Refuses a folder in which it would replace different results."""
-        saved = CONFIG_HEADER + yaml.safe_dump(_escaped(config), sort_keys=False, allow_unicode=True)
-        saved += "".join(f"# {key} had the SHA-256 {digest}\n" for key, digest in input_hashes.items())
-        present = [name for name in OWN_FILES if (path / name).exists()]
-        earlier = (path / "config.yaml").read_bytes() if (path / "config.yaml").is_file() else b""
-        if present and not earlier.startswith(CONFIG_HEADER.encode()):
-            raise InputError(
-                f"{path} already holds {present[0]}, which this run would replace; set another output_dir."
-            )
-        if set(present) & set(FINISHED_MARKS) and earlier != saved.encode():
-            raise InputError(
-                f"{path} holds a finished run with a different config or input; change output_dir."
-            )
-        with atomic_write(path / "config.yaml") as file:
-            file.write(saved.encode())
-        return RunFolder(path)
+        path, saved = self.path, saved_config.encode()
+        with _locked(path):
+            present = [name for name in OWN_FILES if (path / name).exists()]
+            earlier = (path / "config.yaml").read_bytes() if (path / "config.yaml").is_file() else b""
+            if present and not earlier.startswith(CONFIG_HEADER.encode()):
+                raise InputError(
+                    f"{path} already holds {present[0]}, which this run would replace; "
+                    "set another output_dir."
+                )
+            if earlier != saved and self.is_finished:
+                raise InputError(
+                    f"{path} holds a finished run with a different config or input; change output_dir."
+                )
+            if earlier != saved and any(self.progress.glob("*/requests-*")):
+                raise InputError(
+                    f"{path} holds an unfinished run with a different config or input. Start that one again "
+                    "to finish it, or delete the folder, or change output_dir."
+                )
+            with atomic_write(path / "config.yaml") as file:
+                file.write(saved)
+            yield self
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         with atomic_write(self.path / name) as file:
-            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+            file.write(json_bytes(content))
 
-    def write_run(self, run: Run, summary: dict[str, Any], to_text: Callable[[Tokens], str] | None) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+    def forget_progress(self) -> None:
+        shutil.rmtree(self.progress, ignore_errors=True)
 
-        sources = np.array([*run.method.proposer.sources, "none"], object)
-        steps = pa.table(run.steps | {"source": pa.array(sources[run.steps["source"]], pa.string())})
-        # Both files are complete before an earlier run of this config stops looking finished.
-        with (
-            atomic_write(self.path / "generations.jsonl") as lines,
-            atomic_write(self.path / "steps.parquet") as table,
-        ):
-            for generation in run.generations:
-                request = generation.request
-                line = {
-                    "id": request.id,
-                    "category": request.category,
-                    "turn": request.turn,
-                    "repeat": generation.repeat,
-                    "prompt_ids": request.prompt_ids.tolist(),
-                    "response_ids": generation.response_ids.tolist(),
-                    **({"response": to_text(generation.response_ids)} if to_text else {}),
-                    "finish_reason": generation.finish_reason,
-                }
-                lines.write(json.dumps(line).encode() + b"\n")
-            pq.write_table(steps.replace_schema_metadata({"format_version": str(FORMAT_VERSION)}), table)
-            lines.flush()
-            table.flush()
-            (self.path / "summary.json").unlink(missing_ok=True)
-        self.write_json("summary.json", {"format_version": FORMAT_VERSION, **summary})
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def config_text(config: dict[str, Any], input_hashes: dict[str, str]) -> str:
+    """The content of `config.yaml`. Two runs are the same run if theirs are equal."""
+    text = CONFIG_HEADER + yaml.safe_dump(_escaped(config), sort_keys=False, allow_unicode=True)
+    return text + "".join(f"# {key} had the SHA-256 {digest}\n" for key, digest in input_hashes.items())
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps a second process out, where the file system can. The lock ends with the process."""
+    with contextlib.ExitStack() as stack:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+                try:
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise InputError(
+                        f"Another run is writing to {folder}; wait for it, or change output_dir."
+                    ) from None
+        yield
 
 
 def new_folder(parent: Path) -> Path:

@@ -1,19 +1,20 @@
 """The numbers of `summary.json`, from a run's records."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from specbench.decode.batch import Clock
+from specbench.decode.logbook import Steps
 from specbench.decode.requests import Generation
 from specbench.decode.round import Method
-from specbench.decode.steps import Steps
 
 RESAMPLES = 2000
 PerRequest = Float[np.ndarray, " requests"]
+Chosen = Bool[np.ndarray, " requests"]
 
 
 def ratio(numerator: Any, denominator: Any) -> float | None:
@@ -42,42 +43,72 @@ def ratio_with_t_interval(above: PerRequest, below: PerRequest) -> tuple[float, 
     return float(pooled), float(pooled - half), float(pooled + half)
 
 
+def product_with_t_interval(
+    terms: Float[np.ndarray, "factors units"], powers: Float[np.ndarray, " factors"]
+) -> tuple[float, list[float] | None]:
+    """The product of the rows' sums, each to its power, and its 95% interval by a jackknife of its log."""
+    from scipy import stats
+
+    sums, units = terms.sum(axis=1), terms.shape[1]
+    centre, without_each = powers @ np.log(sums), sums[:, None] - terms
+    if units < 2 or (without_each <= 0).any():
+        return float(np.exp(centre)), None
+    half = stats.t.ppf(0.975, units - 1) * np.sqrt((units - 1) * np.var(powers @ np.log(without_each)))
+    return float(np.exp(centre)), np.exp([centre - half, centre + half]).tolist()
+
+
+class Totals:
+    """Each request's counts, and the metrics of any group of requests."""
+
+    def __init__(self, generations: Sequence[Generation], steps: Steps, method: Method) -> None:
+        def per_request(column: np.ndarray | None) -> PerRequest:
+            return np.bincount(steps["request"], column, len(generations))
+
+        self.rounds, self.tokens = per_request(None), per_request(steps["emitted"])
+        self.drafted, self.accepted = per_request(steps["drafted"]), per_request(steps["accepted"])
+        sampled = method.target.has_logits and method.sampling.temperature is not None
+        self.evidence = np.ones(len(generations), bool) if sampled else _originals(generations)
+
+    def of(self, chosen: Chosen) -> dict[str, Any]:
+        rounds, tokens, drafted, accepted = (
+            int(counts[chosen].sum()) for counts in (self.rounds, self.tokens, self.drafted, self.accepted)
+        )
+        independent = chosen & self.evidence
+        return {
+            "requests": int(chosen.sum()),
+            "rounds": rounds,
+            "tokens": tokens,
+            "drafted": drafted,
+            "accepted": accepted,
+            "tokens_per_round": ratio(tokens, rounds),
+            "tokens_per_round_ci": ratio_interval(self.tokens[independent], self.rounds[independent]),
+            "acceptance_rate": ratio(accepted, drafted),
+            "speedup": None,
+            "speedup_ci": None,
+        }
+
+
+def groups(names: Iterable[str | None]) -> dict[str, Chosen]:
+    """Given each request's group, such as its category: each group's requests."""
+    column = np.array(list(names), object)
+    return {name: column == name for name in dict.fromkeys(column) if name is not None}
+
+
 def summarize(
     generations: Sequence[Generation], steps: Steps, clock: Clock, method: Method
 ) -> dict[str, Any]:
-    def per_request(column: np.ndarray | None) -> PerRequest:
-        return np.bincount(steps["request"], column, len(generations))
-
-    rounds, tokens = per_request(None), per_request(steps["emitted"])
-    drafted, accepted = per_request(steps["drafted"]), per_request(steps["accepted"])
-    sampled = method.target.has_logits and method.sampling.temperature is not None
-    evidence = np.ones(len(generations), bool) if sampled else _originals(generations)
-
-    def totals(chosen: np.ndarray) -> dict[str, Any]:
-        return {
-            "requests": int(chosen.sum()),
-            "rounds": int(rounds[chosen].sum()),
-            "tokens": int(tokens[chosen].sum()),
-            "drafted": int(drafted[chosen].sum()),
-            "accepted": int(accepted[chosen].sum()),
-            "tokens_per_round": ratio(tokens[chosen].sum(), rounds[chosen].sum()),
-            "tokens_per_round_ci": ratio_interval(tokens[chosen & evidence], rounds[chosen & evidence]),
-            "acceptance_rate": ratio(accepted[chosen].sum(), drafted[chosen].sum()),
-        }
-
-    categories = np.array([generation.request.category for generation in generations], object)
+    totals = Totals(generations, steps, method)
+    rounds, tokens, accepted = totals.rounds, totals.tokens, totals.accepted
+    categories = groups(generation.request.category for generation in generations)
     per_drafting_round = ratio(accepted.sum(), np.count_nonzero(steps["drafted"]))
     played = rounds > 0
     return {
         "lossy": not method.verifier.lossless,
-        **totals(np.ones(len(generations), bool)),
+        **totals.of(np.ones(len(generations), bool)),
         **_by_position(steps),
         **dataclasses.asdict(clock),
         "decode_tokens_per_s": ratio(tokens.sum(), clock.decode_s),
-        "speedup": None,
-        "by_category": {
-            name: totals(categories == name) for name in dict.fromkeys(categories) if name is not None
-        },
+        "by_category": {name: totals.of(chosen) for name, chosen in categories.items()},
         "conventions": {
             "spec_bench": ratio(tokens.sum(), rounds.sum()),
             "vllm": None if per_drafting_round is None else 1 + per_drafting_round,
@@ -87,7 +118,7 @@ def summarize(
     }
 
 
-def _originals(generations: Sequence[Generation]) -> Bool[np.ndarray, " requests"]:
+def _originals(generations: Sequence[Generation]) -> Chosen:
     """A repeat of a deterministic run that only copies an earlier one is no new evidence."""
     first_repeat: dict[tuple[Any, ...], int] = {}
     texts = ((each.request.id, each.request.turn, each.response_ids.tobytes()) for each in generations)

@@ -7,12 +7,10 @@ from typing import Any
 from specbench.audit.run import REPLAY_REFUSED, OnProgress, run_audit
 from specbench.audit.wrong import with_fault
 from specbench.builder import Job
-from specbench.errors import InputError
+from specbench.errors import BROKEN_CLAIM, InputError
 from specbench.provenance import provenance
 from specbench.targets.table import Table
 from specbench.terminal import progress_bar, say
-
-BROKEN_CLAIM = 3
 
 
 def run(job: Job) -> int:

@@ -1,11 +1,14 @@
+import dataclasses
+
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from specbench.results.baseline import compare_with_plain
+from specbench.results.baseline import Baseline, compare_with_plain, speedup_of
 from specbench.run import run_decode
 from specbench.sampling.settings import Sampling
 from specbench.targets.table import Table
-from tests.mocks import always
+from tests.mocks import always, cycle
 
 
 class RoundsDifferently(Table):
@@ -22,7 +25,7 @@ def test_it_reports_where_outputs_part_and_the_logit_gap():
         run_decode(target, [[0], [1]], proposer, sampling=Sampling(0), max_new_tokens=3)
         for proposer in (always(1), None)
     )
-    comparison = compare_with_plain(run, plain)
+    comparison = compare_with_plain(run, Baseline.of(plain))
     assert comparison["baseline"]["equal_outputs"] == 1
     assert comparison["baseline"]["divergences"] == [
         {
@@ -34,3 +37,13 @@ def test_it_reports_where_outputs_part_and_the_logit_gap():
         }
     ]
     assert comparison["speedup"] == pytest.approx(plain.clock.decode_s / run.clock.decode_s)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_a_group_has_a_speedup_only_if_its_requests_ran_alone(batch_size):
+    run = run_decode(cycle(3), [[0], [1], [2]], always(1), max_new_tokens=4, batch_size=batch_size)
+    assert run.details.decode_s.sum() == pytest.approx(run.clock.decode_s)
+    plain = dataclasses.replace(Baseline.of(run), decode_s=run.details.decode_s * [2, 2, 9])
+    first_two = speedup_of(run, plain, np.array([True, True, False]))
+    expected = {"speedup": pytest.approx(2), "speedup_ci": pytest.approx([2, 2])}
+    assert first_two == (expected if batch_size == 1 else dict.fromkeys(expected))

@@ -4,7 +4,7 @@ from scipy import stats
 
 from specbench.decode.requests import Request
 from specbench.proposers.prompt_lookup import PromptLookup
-from specbench.results.metrics import ratio_interval
+from specbench.results.metrics import product_with_t_interval, ratio_interval
 from specbench.run import run_decode
 from specbench.targets.trace import Trace
 
@@ -49,3 +49,18 @@ def test_the_interval_is_scipys_paired_percentile_bootstrap():
         (tokens, rounds), pooled, paired=True, method="percentile", rng=rng
     ).confidence_interval
     assert ratio_interval(tokens, rounds) == pytest.approx([low, high], abs=(high - low) / 15)
+
+
+def test_the_speedups_interval_covers_the_truth_with_five_questions():
+    """Coverage is 95% only in the limit. At 93%, fewer than 890 of 1,000 has a chance under 1e-5."""
+    rng, covered, covered_by_one_error = np.random.default_rng(0), 0, 0
+    for _ in range(1000):
+        tokens = rng.integers(20, 60, 5).astype(float)
+        terms = np.stack(
+            [tokens, tokens * rng.gamma(25, 1 / 50, 5), tokens, tokens * rng.gamma(100, 0.01, 5)]
+        )
+        centre, (low, high) = product_with_t_interval(terms, np.array([1, -1, -1, 1]))
+        covered += low < 2 < high
+        # The wrong variant: one standard error each way.
+        covered_by_one_error += abs(np.log(2 / centre)) < np.log(high / centre) / stats.t.ppf(0.975, 4)
+    assert covered_by_one_error < 890 <= covered < 990

@@ -6,25 +6,10 @@ import pandas as pd
 import pytest
 import yaml
 
-from tests.cli import run_cli
+from specbench.results.folder import RECORDS
+from tests.cli import SHORT, decode, run_cli
 
-SHORT = ("max_new_tokens=12", "workload.limit=4")
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def decode(folder, *overrides):
-    result = run_cli(*overrides, f"output_dir={folder}")
-    assert result.status == 0, result.err
-    generations = [json.loads(line) for line in (folder / "generations.jsonl").read_text().splitlines()]
-    return (
-        json.loads((folder / "summary.json").read_text()),
-        generations,
-        pd.read_parquet(folder / "steps.parquet"),
-    )
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def test_the_bare_command_runs_offline_and_imports_no_model_library(tmp_path):
@@ -36,7 +21,7 @@ def test_the_bare_command_runs_offline_and_imports_no_model_library(tmp_path):
     assert not {"transformers", "huggingface_hub", "wandb", "matplotlib"} & set(printed.split())
     assert [path.name for path in tmp_path.iterdir()] == ["results"]
     files = sorted(path.name for path in tmp_path.glob("results/*/*"))
-    assert files == ["config.yaml", "generations.jsonl", "steps.parquet", "summary.json"]
+    assert files == sorted(["config.yaml", *RECORDS, "summary.json"])
 
 
 def test_the_files_of_a_run_agree_and_its_config_runs_it_again(tmp_path):
@@ -85,13 +70,6 @@ def test_a_finished_run_or_a_users_file_is_never_replaced(tmp_path):
 def test_a_lossy_result_is_marked(tmp_path):
     assert "LOSSY" in run_cli(*SHORT, "verifier=typical", "output_dir=run").out
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["lossy"] is True
-
-
-def test_a_sweep_gives_each_job_a_folder_and_outlives_a_failed_one(tmp_path):
-    result = run_cli("-m", *SHORT, "seed=-1,1,2", "output_dir=sweep")
-    assert result.status == 1 and "seed is -1" in result.err
-    finished = sorted(tmp_path.glob("sweep/*/summary.json"))
-    assert [json.loads(path.read_text())["provenance"]["seed"] for path in finished] == [1, 2]
 
 
 def test_the_profiler_switch_writes_a_trace(tmp_path):
@@ -173,7 +151,8 @@ def test_no_sweep_job_or_recorded_repeat_reads_its_own_answer_from_a_memory(tmp_
     swept = (*replay, "workload.path=trace.jsonl", "proposer.memory=a.ngrams", "workload.repeats=2")
     assert "only read" in run_cli("-m", *swept, "seed=0,1", "output_dir=sweep").err
     summaries = [json.loads(path.read_text()) for path in tmp_path.glob("sweep/*/summary.json")]
-    again = (*replay, "workload.path=sweep/0/generations.jsonl", "proposer.memory=a.ngrams")
+    first = next(tmp_path.glob("sweep/*/generations.jsonl"))
+    again = (*replay, f"workload.path={first}", "proposer.memory=a.ngrams")
     summaries.append(decode(tmp_path / "again", *again)[0])
     assert [summary["tokens_per_round"] for summary in summaries] == [1, 1, 1]
     # The memory that this last run saved is a new input, which must not replace its result.

@@ -1,0 +1,77 @@
+"""The memory that a batch will take, found from shapes alone."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from specbench.decode import loop
+from specbench.decode.contracts import Memory, Setup
+from specbench.decode.round import Method, Rows
+from specbench.fit import amount, default_devices, fits, require_room
+
+# A round's working arrays stay far below so many bytes for each node and each thing that it is compared with.
+GENEROUS_BYTES = 256
+
+
+def require_batch_room(method: Method, setup: Setup, memory: Memory, rounds: int) -> None:
+    """A batch that is far from the limit passes on its shapes. For any other, the compiler is asked."""
+    rows, nodes = loop.allocate.eval_shape(method, memory, setup), setup.draft_len + 1
+    arrays = [leaf for leaf in jax.tree.leaves(method) if isinstance(leaf, jax.Array)]
+    devices = max((leaf.sharding.device_set for leaf in arrays), key=len, default=None) or default_devices()
+    compared = setup.vocab_size * setup.has_logits + setup.capacity + nodes + rounds
+    widened = 2 * max(map(size, arrays), default=0)  # a product may copy a 16-bit matrix to float32
+    if fits(4 * size(rows) + widened + GENEROUS_BYTES * setup.rows * nodes * compared, devices):
+        return
+
+    jax.block_until_ready(arrays)  # so that they count as used
+    parts = {"KV cache": size(rows.target), "proposer": size(rows.proposer), "text": size(rows.history)}
+    need = size(rows) / len(devices)
+    if fits(need, devices):  # or else it is not worth compiling
+        held, working = compiled_bytes(method, setup, memory, rounds)
+        need, parts["a round's arrays"] = held + working, working * len(devices)
+    keys = {
+        "batch_size": setup.rows > 1,
+        "max_new_tokens": True,
+        "draft_len": setup.draft_len > 0,
+        "proposer.memory_capacity": 10 * size(memory) > need,
+    }
+    largest = sorted(
+        (name for name in parts if 100 * parts[name] > need), key=parts.__getitem__, reverse=True
+    )
+    require_room(
+        f"a batch of {setup.rows:,} with room for {setup.capacity:,} tokens a row and drafts of {setup.draft_len}",
+        need,
+        f"Lower {' or '.join(key for key, helps in keys.items() if helps)}, or shorten the longest prompts.",
+        devices,
+        f"The largest parts: {', '.join(f'{name} {amount(parts[name])}' for name in largest)}.",
+    )
+
+
+def compiled_bytes(method: Method, setup: Setup, memory: Memory, rounds: int) -> tuple[int, int]:
+    """On each device: the state, and the most that a program needs besides, its records included."""
+
+    def shaped(dtype: Any, *more: int) -> Any:
+        return jax.ShapeDtypeStruct((setup.rows, *more), dtype)
+
+    allocate = loop.allocate.lower(method, memory, setup).compile()
+    rows: Rows = allocate.out_info
+    text, lengths = shaped(np.int32, setup.capacity), shaped(np.int32)
+    intake = loop.Intake(shaped(bool), text, lengths, lengths, shaped(np.uint32, 2))
+    programs = loop.admit.lower(method, rows, intake), loop.advance.lower(method, rows, np.int32(1), rounds)
+    state, *others = (each.memory_analysis() for each in (allocate, *(p.compile() for p in programs)))
+    if state is None:  # a backend that does not say
+        return 0, 0
+    working = (
+        each.temp_size_in_bytes + each.output_size_in_bytes - each.alias_size_in_bytes for each in others
+    )
+    return state.output_size_in_bytes, max(working) + size(intake)
+
+
+def size(arrays: Any) -> int:
+    return sum(
+        math.prod(leaf.shape) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(arrays)
+        if hasattr(leaf, "shape")
+    )

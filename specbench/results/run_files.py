@@ -1,0 +1,61 @@
+"""Writes a decode's files."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from specbench.decode.requests import Generation
+from specbench.results.baseline import Baseline, lengths
+from specbench.results.files import atomic_write
+from specbench.results.folder import FORMAT_VERSION, RunFolder, json_bytes
+from specbench.results.samples import samples_of
+from specbench.run import Run
+from specbench.tokenizer import Tokenizer
+
+
+def write_run(
+    folder: RunFolder, run: Run, plain: Baseline | None, summary: dict[str, Any], tokenizer: Tokenizer | None
+) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    sources = np.array([*run.method.proposer.sources, "none"], object)
+    steps = run.steps | {"source": pa.array(sources[run.steps["source"]], pa.string())}
+    timing = {"request": np.arange(len(run.generations)), "decode_s": run.details.decode_s}
+    if plain:
+        timing |= {"plain_tokens": lengths(plain.generations), "plain_decode_s": plain.decode_s}
+    versioned = {"format_version": FORMAT_VERSION}
+    # The block is left from its last file to its first, so the summary appears last. Every file is on the
+    # disk before an earlier run of this config stops looking finished.
+    with (
+        atomic_write(folder.path / "summary.json") as mark,
+        atomic_write(folder.path / "generations.jsonl") as lines,
+        atomic_write(folder.path / "steps.parquet") as steps_file,
+        atomic_write(folder.path / "timing.parquet") as timing_file,
+        atomic_write(folder.path / "samples.json") as samples,
+    ):
+        mark.write(json_bytes(versioned | summary))
+        lines.writelines(_line(generation, tokenizer) for generation in run.generations)
+        for columns, file in ((steps, steps_file), (timing, timing_file)):
+            pq.write_table(pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)}), file)
+        samples.write(json.dumps(versioned | {"samples": samples_of(run, tokenizer)}).encode() + b"\n")
+        for file in (mark, lines, steps_file, timing_file, samples):
+            file.flush()
+        (folder.path / "summary.json").unlink(missing_ok=True)
+    folder.forget_progress()
+
+
+def _line(generation: Generation, tokenizer: Tokenizer | None) -> bytes:
+    request = generation.request
+    line = {
+        "id": request.id,
+        "category": request.category,
+        "turn": request.turn,
+        "repeat": generation.repeat,
+        "prompt_ids": request.prompt_ids.tolist(),
+        "response_ids": generation.response_ids.tolist(),
+        **({"response": tokenizer.decode(generation.response_ids)} if tokenizer else {}),
+        "finish_reason": generation.finish_reason,
+    }
+    return json.dumps(line).encode() + b"\n"

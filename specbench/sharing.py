@@ -1,0 +1,56 @@
+"""What the jobs of a sweep share within one process. JAX shares their compiled programs by itself."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from specbench.config import Config, build, file_hashes
+from specbench.decode.contracts import Target
+from specbench.decode.foreign import adopt
+from specbench.results.baseline import Baseline
+from specbench.targets.transformer.tuning import tuning_for
+
+# A key that is not named here tells baselines apart, so a new one can never make a wrong one shared.
+_UNSEEN_BY_PLAIN = ("proposer", "draft", "length", "verifier", "draft_len", "cost", "output_dir", "wandb")
+_OWN_LOADERS = "specbench.targets.transformer."
+
+
+class Shared:
+    def __init__(self) -> None:
+        self._models: dict[str, tuple[Any, Target]] = {}
+        self._baselines: dict[str, Baseline] = {}
+
+    def model(self, role: str, node: Config, offered: Mapping[str, Callable[[], Any]]) -> Target:
+        """Only the latest target and draft are kept, so a sweep needs no more memory than its largest job."""
+        key = repr((_with_layout(node), file_hashes(node)))
+        if role in self._models and self._models[role][0] == key:
+            return self._models[role][1]
+        self._models.pop(role, None)
+        asked: list[str] = []
+
+        def supply(name: str) -> Any:
+            asked.append(name)
+            return offered[name]()
+
+        model = adopt(build(role, node, {name: functools.partial(supply, name) for name in offered}), Target)
+        if not asked:  # otherwise it depends on more than its own keys
+            self._models[role] = key, model
+        return model
+
+    def baseline(self, settings: Config, decode: Callable[[], Baseline]) -> tuple[Baseline, bool]:
+        """Plain decoding under a config and its files' hashes, and whether an earlier job ran it."""
+        key = repr([item for item in settings.items() if item[0].partition(".")[0] not in _UNSEEN_BY_PLAIN])
+        if not (known := key in self._baselines):
+            self._baselines[key] = decode()
+        return self._baselines[key], known
+
+
+def _with_layout(node: Config) -> Config:
+    """Our transformer's `batch_size` only picks a layout of the weights, which many sizes have in common."""
+    if not (node["_target_"].startswith(_OWN_LOADERS) and isinstance(node.get("batch_size"), int)):
+        return node
+    platform = jax.default_backend()
+    layouts = [tuning_for(platform, dtype, node["batch_size"]) for dtype in ("float32", "bfloat16")]
+    return node | {"batch_size": layouts}

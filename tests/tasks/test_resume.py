@@ -1,0 +1,135 @@
+import errno
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+
+from specbench import provenance
+from specbench.results import progress
+from specbench.results.folder import RunFolder
+from tests.cli import SHORT, decode, run_cli
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Runs a command that saves after every request, and presses Ctrl-C after some saves."""
+    monkeypatch.setattr(progress, "LEAST_PAUSE_S", 0)
+    monkeypatch.setattr(progress, "SHARE_AT_RISK", 0)
+    monkeypatch.setattr(progress, "MOST_OVERHEAD", math.inf)
+    offer = progress.Progress.offer
+
+    def run(saves, *overrides):
+        left = iter(range(saves, 0, -1))
+
+        def offer_then_stop(self, log, *arguments, **options):
+            saving = bool(log.unexported)
+            offer(self, log, *arguments, **options)
+            if saving and next(left) == 1:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch:
+            patch.setattr(progress.Progress, "offer", offer_then_stop)
+            assert run_cli(*overrides, "output_dir=run").status == 130
+
+    return run
+
+
+def assert_same_results(ours, theirs):
+    assert ours[1] == theirs[1]
+    pd.testing.assert_frame_equal(ours[2].drop(columns="batch_step"), theirs[2].drop(columns="batch_step"))
+    assert ours[0]["tokens_per_round_ci"] == theirs[0]["tokens_per_round_ci"]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_a_run_goes_on_from_its_finished_requests(tmp_path, interrupt, batch_size):
+    settings = (*SHORT, f"batch_size={batch_size}")
+    interrupt(1, *settings)
+    interrupt(1, *settings)
+    assert not RunFolder(tmp_path / "run").is_finished
+    resumed, whole = decode(tmp_path / "run", *settings), decode(tmp_path / "whole", *settings)
+    assert_same_results(resumed, whole)
+    assert (resumed[0]["resumed"] >= 2, whole[0]["resumed"]) == (True, 0)
+    assert (tmp_path / "run/samples.json").read_text() == (tmp_path / "whole/samples.json").read_text()
+    seconds = pd.read_parquet(tmp_path / "run/timing.parquet").decode_s
+    assert (seconds > 0).all() and seconds.sum() == pytest.approx(resumed[0]["decode_s"])
+    assert resumed[2].groupby("batch_step").size().max() <= batch_size
+    assert not (tmp_path / "run/.progress").exists()
+
+
+def test_the_baseline_goes_on_too(tmp_path, interrupt):
+    settings = (*SHORT, "sampling.temperature=0", "baseline=true")
+    interrupt(5, *settings)
+    summary = decode(tmp_path / "run", *settings)[0]
+    assert (summary["resumed"], summary["baseline"]["resumed"]) == (4, 1)
+    assert summary["baseline"]["equal_outputs"] == 4
+
+
+@pytest.mark.parametrize("saves", [1, 3, 4])
+def test_the_memory_is_restored_and_no_repeat_reads_another(tmp_path, interrupt, saves):
+    answers = [range(100, 120), range(100, 120), range(200, 220)]
+    rows = ({"prompt_ids": [1 + n], "response_ids": list(answer)} for n, answer in enumerate(answers))
+    (tmp_path / "trace.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    replay = ("target=trace", "workload.path=trace.jsonl", "workload.repeats=2", "proposer=ngram_cache")
+    settings = (*replay, "proposer.memory_capacity=1024")
+    interrupt(saves, *settings, "proposer.memory=a.ngrams")
+    resumed = decode(tmp_path / "run", *settings, "proposer.memory=a.ngrams")
+    assert_same_results(resumed, decode(tmp_path / "whole", *settings, "proposer.memory=b.ngrams"))
+    assert (resumed[2].groupby("request").accepted.sum() > 0).tolist() == [0, 0, 1, 1, 0, 0]
+    assert (tmp_path / "a.ngrams").read_bytes() == (tmp_path / "b.ngrams").read_bytes()
+
+
+def test_progress_is_never_mixed_with_other_work_or_thrown_away(tmp_path, interrupt, monkeypatch):
+    interrupt(2, *SHORT)
+    assert "unfinished run with a different config" in run_cli(*SHORT, "seed=1", "output_dir=run").err
+    with monkeypatch.context() as patch:
+        patch.setattr(provenance, "_processor", lambda: "another")
+        patch.setattr(provenance, "_version", lambda package: "0")
+        assert "cannot go on" in run_cli(*SHORT, "output_dir=run").err
+    part = tmp_path / "run/.progress/speculative/requests-1.npz"
+    whole = part.read_bytes()
+    part.write_bytes(whole[:200])
+    assert "is damaged" in run_cli(*SHORT, "output_dir=run").err
+    part.write_bytes(whole)
+    assert decode(tmp_path / "run", *SHORT)[0]["resumed"] == 2
+
+
+@pytest.mark.parametrize("writes", range(1, 6))
+def test_a_full_disk_leaves_nothing_that_looks_finished(tmp_path, monkeypatch, writes):
+    left = iter(range(writes, -1, -1))
+
+    def fsync(_):
+        if not next(left):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(progress, "LEAST_PAUSE_S", math.inf)
+    monkeypatch.setattr(os, "fsync", fsync)
+    result = run_cli(*SHORT, "output_dir=run")
+    assert result.status == 1 and "No space left" in result.err
+    assert not RunFolder(tmp_path / "run").is_finished
+    assert not list(tmp_path.glob("run/*.partial"))
+
+
+def test_a_killed_run_keeps_others_out_while_it_lives_and_then_goes_on(tmp_path):
+    settings = ("max_new_tokens=12", "workload.limit=4", "workload.repeats=100")
+    # Slowed down, so that it cannot finish before it is killed.
+    program = (
+        "import sys, time; from specbench.decode.batch import Batch; from specbench.__main__ import main;"
+        "Batch.finish = lambda *_: time.sleep(0.5); main(sys.argv[1:])"
+    )
+    with subprocess.Popen([sys.executable, "-c", program, *settings, "output_dir=run"]) as process:
+        while process.poll() is None and not list(tmp_path.glob("run/.progress/*/requests-0.npz")):
+            time.sleep(0.05)
+        second = run_cli(*settings, "output_dir=run")
+        process.kill()
+    assert process.returncode == -signal.SIGKILL and "Another run is writing" in second.err
+    resumed = decode(tmp_path / "run", *settings)
+    assert resumed[0]["resumed"] > 0
+    assert_same_results(resumed, decode(tmp_path / "whole", *settings))
