@@ -100,7 +100,7 @@ def _run_unless_finished(config: Config, sweep: Sweep, shared: "Shared") -> tupl
         raise InputError("output_dir differs between jobs; give the sweep one, and each job gets a folder.")
     job = Job(config, lambda: folder.path, shared, _choices())
     group = {"decode": "proposer", "audit": "verifier"}.get(config["task"], "task")
-    folder: RunFolder = sweep.job_folder(job.choices.get(group, config["task"]), job.saved_config)
+    folder: RunFolder = sweep.job_folder(job.choices.get(group, str(config["task"])), job.saved_config)
     if not folder.is_finished:
         return _run_task(job, sweep.folder.resolve().name), False
     say(f"Skipped: {folder.path} is finished.")

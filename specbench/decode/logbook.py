@@ -48,8 +48,8 @@ class Logbook:
         self.passes += int(np.count_nonzero(at_work))
         self.charge("decode_s", lines, np.bincount(rows, 1 / at_work[steps], len(lines)))
         for line, rounds in self._rejected.items():
-            for row in np.flatnonzero(lines == line):
-                rounds += (_rejected_branch(records, step, row) for step in np.flatnonzero(played[:, row]))
+            for row in np.flatnonzero(lines == line).tolist():
+                rounds += (_rejected_branch(records, step, row) for step in steps[rows == row].tolist())
 
     def charge(self, phase: str, lines: Lines, shares: Shaped[np.ndarray, " rows"]) -> None:
         """Splits among the rows the time that the phase has taken since it was last charged."""
@@ -124,7 +124,7 @@ def _rejected_branch(records: Record, step: int, row: int) -> list[int]:
     """What was drafted below the node where the round ended: in a tree, each node's first child."""
     if records.tokens is None or records.parents is None or records.end is None:
         return []
-    node, branch = records.end[step, row], []
+    node, branch = int(records.end[step, row]), []
     for index in range(records.drafted[step, row]):
         if records.parents[step, row, index] == node:
             branch.append(int(records.tokens[step, row, index]))

@@ -103,7 +103,7 @@ class Scheduler:
                 break
             if intake.fresh.any():
                 batch.admit(intake)
-                self.log.charge("prefill_s", lines, intake.prompt_length)
+                self.log.charge("prefill_s", lines, np.asarray(intake.prompt_length))
             must_return = (
                 bool(waiting) or batch.has_memory or any(job.request.later for job in seated.values())
             )

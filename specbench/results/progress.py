@@ -85,7 +85,5 @@ class Progress:
 
 def _rebuilt(saved: Any, number: int, like: Memory) -> Memory:
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(
-        jax.device_put(saved[f"{number}.{index}"].view(leaf.dtype).reshape(leaf.shape))
-        for index, leaf in enumerate(leaves)
-    )
+    arrays = [saved[f"{number}.{n}"].view(leaf.dtype).reshape(leaf.shape) for n, leaf in enumerate(leaves)]
+    return jax.device_put(jax.tree.unflatten(structure, arrays))

@@ -1,0 +1,14 @@
+# @package _global_
+# The same for the draft model. It has no memory, so a batch changes only the time that this takes.
+defaults:
+  - override /target: trace
+  - override /proposer: draft_model
+  - override /draft: hf
+
+draft:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+draft_len: 4
+batch_size: 16
+workload:
+  path: results/leaderboard/generate/generations.jsonl
+output_dir: results/leaderboard/replay/draft_model

@@ -1,0 +1,22 @@
+# @package _global_
+# Measured speedup of every proposer. The last job, plain against plain, shows how far the machine drifted.
+defaults:
+  - override /target: hf
+  - override /draft: hf
+  - override /workload: spec_bench
+
+target:
+  name: HuggingFaceTB/SmolLM2-360M-Instruct
+draft:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+draft_len: 4
+max_new_tokens: 64
+workload:
+  limit: 30
+output_dir: results/leaderboard/speed
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      proposer: prompt_lookup,blend,suffix,ngram_cache,llama_cache,cascade,recycling,draft_model,none
