@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from specbench.errors import InputError, require_choice
 
 MODES = ("disabled", "offline", "online")
 UPLOAD_WITHIN_S = 120  # by default, wandb waits for a lost network for ever
+FIGURE_DPI = 200
 _WORDS = ("method", "subject", "verdict")  # other text, such as an audit's explanation, may quote tokens
 _SECTIONS = ("baseline", "conventions")
 _TABLES = ("by_category", "by_task", "by_batch_size", "rows")
@@ -166,11 +168,12 @@ def _log_curves(run: Any, folder: Path, summary: dict[str, Any]) -> None:
 
 
 def _log_figures(run: Any, folder: Path, mark: str) -> None:
-    figures: dict[str, Any] = {path.stem: str(path) for path in sorted(folder.glob("*.png"))}
-    if mark in ("summary.json", "audit.json"):
-        from specbench.report.figures import figures_for
-        from specbench.results.load import load_results
+    from specbench.report.figures import figures_for
+    from specbench.results.load import load_results
 
-        figures = figures_for(load_results(folder))
-    if figures:
-        run.log({f"figures/{name}": _client().Image(figure) for name, figure in figures.items()})
+    with tempfile.TemporaryDirectory() as scratch:
+        drawn = mark in ("summary.json", "audit.json")  # other tasks leave their own pictures, if any
+        for name, figure in figures_for(load_results(folder)) if drawn else ():
+            figure.savefig(Path(scratch, f"{name}.png"), dpi=FIGURE_DPI)
+        if pictures := sorted(Path(scratch if drawn else folder).glob("*.png")):
+            run.log({f"figures/{path.stem}": _client().Image(str(path)) for path in pictures})
