@@ -65,10 +65,18 @@ class Tokenizer:
         )
         return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
 
-    def render_chat(self, messages: Sequence[Message], generation_prompt: bool = True) -> str:
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> str:
         try:
             return self.backend.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=generation_prompt
+                list(messages),
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=generation_prompt,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(

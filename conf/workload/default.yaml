@@ -5,6 +5,7 @@ repeats: 1  # independent samples of each prompt
 tokenizer: null  # a hub name or folder, for text given to a trace or a mock
 chat_template: true  # put text through the tokenizer's chat template, if it has one
 too_long: refuse  # for a prompt that does not fit the context: refuse, skip or truncate
+broken_rows: refuse  # or skip, for rows with an empty prompt, a failed request and the like
 format: auto  # by the file's name, or json, csv, parquet, text
 prompt_column: null  # for rows of a shape that is not recognised; a.b reaches into an object
 response_column: null

@@ -12,6 +12,7 @@ from jaxtyping import Int
 from specbench.decode.contracts import Vocabulary
 from specbench.errors import InputError, require_choice, require_int
 from specbench.ngram import llama_file, native_file
+from specbench.ngram.footprint import require_evicting_room
 from specbench.ngram.records import MAX_ID, MAX_NGRAM, SEPARATOR, Records, combine
 from specbench.results.files import atomic_write
 
@@ -162,11 +163,13 @@ class NgramCache:
         """Reads a native file, or one of llama.cpp's."""
         file = Path(path).expanduser()
         try:
-            content = file.read_bytes()
+            with file.open("rb") as stream:
+                content = stream.read(llama_file.SHORTEST_RECORD)
+                is_native = not _is_llama(file, content)
+                if not is_native or content.startswith(native_file.MAGIC):  # what is no cache may be huge
+                    content += stream.read()
         except OSError as error:
             raise InputError(f"Cannot read the cache {file} ({error.strerror}); check its path.") from error
-        maybe_llama = file.suffix.lower() == llama_file.SUFFIX or llama_file.looks_like(content)
-        is_native = content.startswith(native_file.MAGIC) or not maybe_llama
         if is_native:
             settings, records, text = native_file.read(content, file)
         else:
@@ -196,6 +199,7 @@ class NgramCache:
         sizes = [len(starts) for _, starts in parts]
         if (excess := sum(sizes) - self.capacity) <= 0:
             return
+        require_evicting_room(self._records, sum(sizes))
         worth = np.concatenate([np.maximum.reduceat(records.stamps, starts) for records, starts in parts])
         if self.eviction == "least_frequent":
             # The newest are spared: otherwise a cache full of old favourites would never learn again.
@@ -242,6 +246,11 @@ def is_cache_file(path: Path) -> bool:
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror}); check its permissions.") from error
     return head.startswith(native_file.MAGIC) or llama_file.looks_like(head)
+
+
+def _is_llama(path: Path, head: bytes) -> bool:
+    maybe = path.suffix.lower() == llama_file.SUFFIX or llama_file.looks_like(head)
+    return maybe and not head.startswith(native_file.MAGIC)
 
 
 def _checked_ids(tokens: Ids, largest: int) -> Int[np.ndarray, " tokens"]:

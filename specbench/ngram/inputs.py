@@ -1,8 +1,5 @@
 """Token sequences from the files and folders that a cache is built from."""
 
-import codecs
-import gzip
-import io
 import os
 import zlib
 from collections.abc import Iterator
@@ -13,8 +10,9 @@ import numpy as np
 from specbench.decode.requests import Tokens
 from specbench.errors import InputError
 from specbench.tokenizer import Tokenizer
+from specbench.workloads.broken import BrokenRows
 from specbench.workloads.encoding import encode_row
-from specbench.workloads.files import format_of
+from specbench.workloads.files import as_text_stream, format_of, open_unpacked
 from specbench.workloads.records import require_decoded
 from specbench.workloads.rows import read_rows
 from specbench.workloads.settings import WorkloadSettings
@@ -29,6 +27,9 @@ def files_under(folder: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if "generations.jsonl" in names and "config.yaml" in names:
             names = ["generations.jsonl"]
+            folders[:] = [name for name in folders if name != "wandb"]
+        elif "multirun.yaml" in names:
+            names = []  # a sweep's own files, such as its report
         found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
     return [path for path in found if path.is_file()]
 
@@ -41,16 +42,23 @@ def row_sequences(
     path: Path, tokenizer: Tokenizer | None, settings: WorkloadSettings, prompts: bool
 ) -> Iterator[tuple[str, Tokens]]:
     """Each row's prompt and response as one sequence, and where the row stands."""
-    for row in read_rows(path, settings):
-        if tokenizer is None and (isinstance(row.prompt, tuple) or isinstance(row.response, str)):
+    unusable = BrokenRows(settings.broken_rows)
+    for row in read_rows(path, settings, broken=BrokenRows(settings.broken_rows)):
+        if tokenizer is None and (isinstance(row.prompt, tuple) or row.response_is_text):
             raise _needs_tokenizer(row.origin)
-        prompt, response = encode_row(row, tokenizer, settings.chat_template)
+        encoded = None
+        with unusable.watch():
+            encoded = encode_row(row, tokenizer, settings.chat_template)
+        if encoded is None:
+            continue
+        prompt, response = encoded
         if prompts:
             yield row.origin, prompt if response is None else np.concatenate([prompt, response])
             for ids in tokenizer.encode_batch(row.later_turns, False) if tokenizer else []:
                 yield row.origin, ids
         elif response is not None:
             yield row.origin, response
+    unusable.report()
 
 
 def text_sequence(path: Path, tokenizer: Tokenizer | None) -> Tokens:
@@ -68,10 +76,8 @@ def check_text(path: Path) -> None:
 
 def _pieces(path: Path) -> Iterator[str]:
     try:
-        with path.open("rb") as file:
-            data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            stream, line = io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", "surrogateescape"), 1
+        with open_unpacked(path) as data, as_text_stream(data) as stream:
+            line = 1
             while piece := stream.read(PIECE_CHARACTERS):
                 piece += stream.readline(PIECE_CHARACTERS)  # so that no word is cut
                 require_decoded(piece, str(path), line)

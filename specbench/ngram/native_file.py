@@ -18,7 +18,7 @@ import numpy as np
 
 from specbench.decode.contracts import Vocabulary
 from specbench.errors import InputError
-from specbench.ngram.records import SEPARATOR, Records
+from specbench.ngram.records import MAX_NGRAM, SEPARATOR, Records
 
 SUFFIX = ".ngrams"
 MAGIC = b"SPECBENCH-NGRAM\n"
@@ -78,6 +78,8 @@ def read(content: bytes, path: Path) -> tuple[Settings, list[Records], np.ndarra
 
 def _parse(body: memoryview, header_size: int) -> tuple[Settings, list[Records], np.ndarray]:
     header, offset = json.loads(bytes(body[:header_size])), header_size
+    if len(header["records"]) > MAX_NGRAM:
+        raise ValueError("there are too many lengths of context")
 
     def take(dtype: str, count: int, least: int) -> np.ndarray:
         nonlocal offset

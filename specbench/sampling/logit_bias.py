@@ -1,6 +1,5 @@
 """Reading `sampling.logit_bias`."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specbench.errors import InputError, require_number
+from specbench.small_json import read_small_json
 
 LARGEST_BIAS = 100.0
 _FORMS = 'a mapping such as {1:5.0,3:-2.5}, or the path of a JSON file such as {"1": 5.0}'
@@ -36,11 +36,7 @@ def read_logit_bias(given: Any) -> dict[int, float]:
 
 
 def _read_pairs(path: Path) -> tuple[tuple[Any, Any], ...]:
-    try:
-        # Objects arrive as tuples of pairs, so that a repeated key is seen.
-        content = json.loads(path.expanduser().read_bytes(), object_pairs_hook=tuple)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"sampling.logit_bias: cannot read {path} ({error}); give {_FORMS}.") from error
-    if content is not None and not isinstance(content, tuple):
+    content = read_small_json(path, f"sampling.logit_bias from {path}", f"give {_FORMS}")
+    if content is not None and not isinstance(content, dict):
         raise InputError(f"sampling.logit_bias: {path} holds no JSON object; give {_FORMS}.")
-    return content or ()
+    return tuple((content or {}).items())

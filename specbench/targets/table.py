@@ -1,6 +1,5 @@
 """A mock target: a table of next-token distributions, indexed by the last few tokens."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from specbench.decode.contracts import Scores, State, Target
 from specbench.decode.draft import Tree
 from specbench.decode.history import History
 from specbench.errors import InputError, require_int
+from specbench.small_json import read_small_json
 from specbench.struct import static
 
 SUM_TOLERANCE = 1e-4
@@ -72,12 +72,7 @@ class Table(Target):
 
 def load_table(path: str | Path, max_context: int | None = None) -> Table:
     """From a JSON file of the form `{"probs": ...}`."""
-    try:
-        content = json.loads(Path(str(path)).expanduser().read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"Cannot read the table {path} ({error}); name a JSON file that holds {_SHAPES}."
-        ) from error
+    content = read_small_json(str(path), f"the table {path}", f"name a JSON file that holds {_SHAPES}")
     if not isinstance(content, dict) or "probs" not in content:
         raise InputError(f'The table {path} has no "probs"; give {_SHAPES}.')
     return Table.from_probs(content["probs"], max_context, f"The table {path}")

@@ -20,8 +20,10 @@ def csv_records(lines: Iterator[str], name: str, prompt_names: Collection[str]) 
         return
     skipped, delimiter = _find_header(top, name, prompt_names)
     header = _cells(top[skipped], delimiter)
+    typed_header = [cell.lstrip(" ") for cell in _raw_cells(top[skipped], delimiter)]
     width = max(index for index, cell in enumerate(header) if cell) + 1
-    reader = csv.reader(itertools.chain(top[skipped + 1 :], lines), delimiter=delimiter, strict=True)
+    rest, spaced = itertools.chain(top[skipped + 1 :], lines), _is_spaced(top[skipped:], delimiter)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         origin = f"{name}, line {skipped + reader.line_num + 2}"
         try:
@@ -44,7 +46,7 @@ def csv_records(lines: Iterator[str], name: str, prompt_names: Collection[str]) 
                 f"{origin}: the row has {len(cells)} cells and the header has {len(header)}; give every "
                 f"column a cell, and put quotes around text that holds {delimiter!r} or a line break."
             )
-        if width > 1 and [cell.lstrip("\ufeff") for cell in cells] == _raw_cells(top[skipped], delimiter):
+        if width > 1 and [cell.lstrip("\ufeff ") for cell in cells] == typed_header:
             raise InputError(f"{origin}: the header stands here a second time; remove this line.")
         yield origin, by_plain_name(zip(header, cells, strict=False))
 
@@ -74,6 +76,13 @@ def _find_header(top: list[str], name: str, prompt_names: Collection[str]) -> tu
             f"file starts with {top[first].strip()[:80]!r}. Add a header, or set workload.prompt_column."
         )
     return index, delimiter
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Whether the header and the rows are all typed as `1, qa, Hello`, so that the spaces are no text."""
+    header, *rows = (_raw_cells(line, delimiter) for line in lines)
+    cells = [*header[1:], *(row[1] for row in rows if len(row) > 1)]
+    return len(header) > 1 and all(cell.startswith(" ") for cell in cells)
 
 
 def _known(cells: list[str], prompt_names: Collection[str]) -> int:

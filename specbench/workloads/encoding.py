@@ -8,9 +8,10 @@ import numpy as np
 from specbench.decode.requests import LaterTurns, Request, Tokens
 from specbench.errors import InputError
 from specbench.tokenizer import Tokenizer
+from specbench.workloads.messages import Message
 from specbench.workloads.records import at
 from specbench.workloads.rows import Row
-from specbench.workloads.values import Message
+from specbench.workloads.templating import Tools, answer_text, require_rendered
 
 BETWEEN_MESSAGES = "\n\n"  # where no template says what stands between them
 ANCHOR_CHARACTERS = 64
@@ -24,12 +25,15 @@ def encode_row(
     with at(row.origin):
         text = ""
         if isinstance(row.prompt, tuple):
-            text, prompt_ids = _encode_prompt(row.prompt, _required(tokenizer, "prompt"), chat_template)
+            tokenizer = _required(tokenizer, "prompt")
+            text, prompt_ids = _encode_prompt(row.prompt, row.tools, tokenizer, chat_template)
         else:
             prompt_ids = row.prompt
-        if not isinstance(row.response, str):
+        if not isinstance(row.response, str | dict):
             return prompt_ids, row.response
         tokenizer = _required(tokenizer, "response")
+        if isinstance(row.response, dict):
+            return prompt_ids, _encode_answer(row, row.response, text, tokenizer, chat_template)
         return prompt_ids, _encode_response(text, row.response, row.stopped, tokenizer, chat_template)
 
 
@@ -69,13 +73,28 @@ def _required(tokenizer: Tokenizer | None, part: str) -> Tokenizer:
 
 
 def _encode_prompt(
-    messages: Sequence[Message], tokenizer: Tokenizer, chat_template: bool
+    messages: Sequence[Message], tools: Tools, tokenizer: Tokenizer, chat_template: bool
 ) -> tuple[str, Tokens]:
-    if chat_template and tokenizer.has_chat_template:
-        text = tokenizer.render_chat(messages)
+    templated = chat_template and tokenizer.has_chat_template
+    require_rendered(messages, tools, tokenizer if templated else None)
+    if templated:
+        text = tokenizer.render_chat(messages, tools=tools)
         return text, tokenizer.encode(text, special_tokens=False)
     text = BETWEEN_MESSAGES.join(message["content"] for message in messages)
     return text, tokenizer.encode(text)
+
+
+def _encode_answer(
+    row: Row, answer: Message, prompt: str, tokenizer: Tokenizer, chat_template: bool
+) -> Tokens:
+    """One with tool calls or reasoning, whose markup only the template knows."""
+    messages = row.prompt if isinstance(row.prompt, tuple) else ()
+    templated = bool(messages) and chat_template and tokenizer.has_chat_template
+    require_rendered([*messages, answer], row.tools, tokenizer if templated else None)
+    text = answer_text(messages, answer, row.tools, tokenizer).rstrip()
+    ids = _encode_response(prompt, text, False, tokenizer, False)
+    ends = np.flatnonzero(ids == _answer_markup(tokenizer)[1])
+    return ids[: ends[0] + row.stopped] if len(ends) else ids
 
 
 def _encode_response(

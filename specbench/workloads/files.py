@@ -1,6 +1,7 @@
 """Opens a prompt or trace file, whatever its format, and streams its rows as they stand in it."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import itertools
@@ -32,10 +33,42 @@ def format_of(path: str | Path) -> str | None:
     return FORMAT_OF_SUFFIX.get(Path(Path(path).name.lower().removesuffix(".gz")).suffix)
 
 
+@contextlib.contextmanager
+def open_unpacked(name: str | Path) -> Iterator[Any]:
+    """The file's bytes, through gzip if need be."""
+    with Path(name).expanduser().open("rb") as file:
+        if not file.peek(2).startswith(b"\x1f\x8b"):
+            yield file
+            return
+        with gzip.GzipFile(fileobj=file) as data:
+            if file.seekable():
+                _refuse_bomb(data, file, name)
+            yield data
+
+
+def _refuse_bomb(data: gzip.GzipFile, file: Any, name: str | Path) -> None:
+    """A pass of its own, as unpacking takes a small part of the time that parsing does."""
+    while data.read(2**20):
+        if data.tell() > max(records.MAX_ROW_CHARACTERS, records.MAX_GZIP_RATIO * file.tell()):
+            raise InputError(
+                f"{name} unpacks to more than {records.MAX_GZIP_RATIO} times its size, which is the limit; "
+                "if it is meant to, unpack it first."
+            )
+    data.seek(0)
+
+
+def as_text_stream(data: Any, newline: str | None = None) -> TextIO:
+    """A bad byte is kept, for `require_decoded` to give it its line."""
+    return io.TextIOWrapper(data, _encoding(data.peek(2)), "surrogateescape", newline)
+
+
+def _encoding(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def read_records(name: str, format: str, prompt_names: Collection[str]) -> Iterator[Record]:
     try:
-        with Path(name).expanduser().open("rb") as file:
-            data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        with open_unpacked(name) as data:
             yield from _records(data, name, format, prompt_names)
     except FileNotFoundError:
         raise InputError(f"There is no file {name}; check the path.") from None
@@ -50,24 +83,24 @@ def read_records(name: str, format: str, prompt_names: Collection[str]) -> Itera
 
 
 def _records(data: Any, name: str, chosen: str, prompt_names: Collection[str]) -> Iterator[Record]:
-    start = data.peek(512)[:512]
-    encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    format = chosen if chosen != "auto" else format_of(name) or _guess(name, start, encoding)
+    format = chosen if chosen != "auto" else format_of(name) or _guess(name, data.peek(512)[:512])
     if format == "parquet":
-        return _parquet_records(data, name)
+        yield from _parquet_records(data, name)
+        return
     # Line ends inside a CSV's quotes belong to the prompt, so they must not be translated.
-    stream = io.TextIOWrapper(data, encoding, "surrogateescape", newline="" if format == "csv" else None)
-    if format == "json":
-        return json_records(stream, name)
-    if format == "csv":
-        return csv_records(_lines(stream, name), name, prompt_names)
-    return _text_records(_lines(stream, name), name, prompt_names if chosen == "auto" else None)
+    with as_text_stream(data, newline="" if format == "csv" else None) as stream:
+        if format == "json":
+            yield from json_records(stream, name)
+        elif format == "csv":
+            yield from csv_records(_lines(stream, name), name, prompt_names)
+        else:
+            yield from _text_records(_lines(stream, name), name, prompt_names if chosen == "auto" else None)
 
 
-def _guess(name: str, start: bytes, encoding: str) -> str:
+def _guess(name: str, start: bytes) -> str:
     if start.startswith(b"PAR1"):
         return "parquet"
-    if start.decode(encoding, "ignore").lstrip().startswith(("{", "[")):
+    if start.decode(_encoding(start), "ignore").lstrip().startswith(("{", "[")):
         return "json"
     raise InputError(
         f"Cannot tell the format of {name}. Save it as one of {', '.join(FORMAT_OF_SUFFIX)}, "
@@ -114,12 +147,19 @@ def _parquet_records(data: Any, name: str) -> Iterator[Record]:
 
     numbers = itertools.count(1)
     try:
-        for batch in pyarrow.parquet.ParquetFile(data).iter_batches(batch_size=256):
+        file, first = pyarrow.parquet.ParquetFile(data), 1
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            if group.total_byte_size > 4 * records.MAX_ROW_CHARACTERS * max(1, group.num_rows):
+                raise row_too_large(f"{name}, from row {first}")
+            first += group.num_rows
+        for batch in file.iter_batches(batch_size=256):
             for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
                 yield (
                     f"{name}, row {next(numbers)}",
                     by_plain_name(zip(batch.schema.names, cells, strict=True)),
                 )
+    except InputError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} is not a whole Parquet file ({cause}); get a whole copy.") from None

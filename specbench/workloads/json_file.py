@@ -7,11 +7,11 @@ from typing import Any, TextIO
 
 from specbench.errors import InputError
 from specbench.workloads import records
-from specbench.workloads.records import MAX_NESTING, Record, by_plain_name, require_decoded, row_too_large
+from specbench.workloads.records import MAX_NESTING, Record, by_name, require_decoded, row_too_large
 
 CHUNK = 2**20
 SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
-DECODER = json.JSONDecoder(object_pairs_hook=by_plain_name)
+DECODER = json.JSONDecoder(object_pairs_hook=by_name)
 
 
 def json_records(stream: TextIO, name: str) -> Iterator[Record]:

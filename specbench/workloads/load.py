@@ -13,6 +13,7 @@ from specbench.decode.requests import Request
 from specbench.errors import InputError
 from specbench.tokenizer import Tokenizer
 from specbench.workloads import builtin
+from specbench.workloads.broken import BrokenRows
 from specbench.workloads.download import download, file_sha256
 from specbench.workloads.encoding import to_request
 from specbench.workloads.records import at
@@ -49,24 +50,29 @@ def load_workload(
     name = _name(settings)
     settings = _with_local_file(settings, replay)
     source = settings.path or "the built-in workload"
-    rows = _rows(settings, tokenizer, vocab_size, replay, max_context)
+    unread, unusable = BrokenRows(settings.broken_rows), BrokenRows(settings.broken_rows)
+    rows = _rows(settings, tokenizer, vocab_size, replay, max_context, unread)
     chosen, is_spec_bench = select(rows, settings.categories, settings.limit, source)
     used, requests, truncated = [], [], 0
     for row in chosen:
-        whole = to_request(row, tokenizer, settings.chat_template)
+        whole = None
+        with unusable.watch():
+            whole = _checked(row, tokenizer, settings.chat_template, vocab_size, replay)
+        if whole is None:
+            continue
         with at(row.origin):
-            _check(whole, vocab_size, replay)
             request = _fitted(whole, settings.too_long, max_context, max_new_tokens or ANSWER_ROOM)
         if request is not None:
             used.append(row)
             requests.append(request)
             truncated += request is not whole
+    unusable.report()
     if not requests:
         raise InputError(
             f"No prompt of {source} fits the context of {max_context} tokens; give shorter ones."
         )
-    retokenized = sum(isinstance(row.response, str) for row in used)
-    skipped = len(chosen) - len(used)
+    retokenized = sum(row.response_is_text for row in used)
+    skipped = unread.skipped + len(chosen) - len(used)
     return Workload(name, requests, _digest(used), skipped, truncated, retokenized, is_spec_bench)
 
 
@@ -98,15 +104,25 @@ def _rows(
     vocab_size: int | None,
     replay: bool,
     max_context: int | None,
+    broken: BrokenRows,
 ) -> Iterator[Row]:
     if settings.path is not None:
-        return read_rows(settings.path, settings, responses=replay)
+        return read_rows(settings.path, settings, responses=replay, broken=broken)
     if replay or vocab_size is None:
         raise InputError(
             "There is no trace to replay; set workload.path to a file of prompts and responses, "
             "such as a run's generations.jsonl."
         )
     return builtin.text_rows() if tokenizer else builtin.token_rows(vocab_size, max_context)
+
+
+def _checked(
+    row: Row, tokenizer: Tokenizer | None, chat_template: bool, vocab_size: int | None, replay: bool
+) -> Request:
+    request = to_request(row, tokenizer, chat_template)
+    with at(row.origin):
+        _check(request, vocab_size, replay)
+    return request
 
 
 def _check(request: Request, vocab_size: int | None, replay: bool) -> None:
@@ -166,7 +182,7 @@ def _digest(rows: Sequence[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
         parts = (str(row.id), row.category, row.prompt, row.later_turns, row.response)
-        for part in (*parts, row.stopped and isinstance(row.response, str)):
+        for part in (*parts, row.stopped and row.response_is_text, *row.tools):
             data = (
                 b"#" + part.astype("<i4").tobytes()
                 if isinstance(part, np.ndarray)

@@ -9,6 +9,7 @@ from specbench.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**25  # some five million tokens
 MAX_NESTING = 64
+MAX_GZIP_RATIO = 500  # text packs about 4 to 1, and gzip reaches 1,000 only on endless repetition
 
 Record = tuple[str, Any]  # where a row stands ("prompts.jsonl, line 3"), and the row as the file has it
 CONFLICT = object()  # stands for a key that was given twice with different values
@@ -20,10 +21,13 @@ def plain_name(name: Any) -> str:
 
 
 def by_plain_name(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    return by_name((plain_name(key), value) for key, value in pairs)
+
+
+def by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A conflict is only an error once that key is read: extra columns may repeat."""
     fields: dict[str, Any] = {}
-    for key, value in pairs:
-        name = plain_name(key)
+    for name, value in pairs:
         fields[name] = CONFLICT if name in fields and fields[name] != value else value
     return fields
 

@@ -1,5 +1,6 @@
 """One form for the rows of every prompt and trace file."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,21 +10,28 @@ import numpy as np
 
 from specbench.decode.requests import Tokens
 from specbench.errors import InputError
+from specbench.workloads.broken import BrokenRows
 from specbench.workloads.files import read_records
-from specbench.workloads.records import at, plain_name
+from specbench.workloads.messages import (
+    Message,
+    Response,
+    as_answer,
+    as_message,
+    as_response,
+    as_tools,
+    role_of,
+)
+from specbench.workloads.records import at, by_plain_name, plain_name
 from specbench.workloads.settings import WorkloadSettings
 from specbench.workloads.values import (
-    NO_TOOLS,
-    Message,
     as_ids,
     as_label,
     as_list,
-    as_message,
-    as_response,
+    as_object,
     as_text,
     field,
     is_blank,
-    role_of,
+    reach,
     wrong,
 )
 
@@ -40,6 +48,8 @@ ANSWER_OF_PROMPT = {
 CHATS = ("messages", "conversations")
 LISTS = (*CHATS, "turns")
 RIVALS = (*LISTS, "prompt")  # two of these in one row must agree
+WRAPPERS = ("request", "body")  # hold an API's request
+STOPPED = ("stop", "eos", "tool_calls", "function_call")
 ID_KEYS = ("id", "question_id", "task_id", "custom_id")
 
 Prompt = tuple[Message, ...] | Tokens
@@ -52,31 +62,45 @@ class Row:
     category: str | None
     prompt: Prompt  # a plain text is one message from the user
     later_turns: tuple[str, ...] = ()  # what the user says after each of the model's own answers
-    response: str | Tokens | None = None
+    response: Response | None = None
     stopped: bool = False  # the row says that the model itself ended the response
     turn: int = 0
     repeat: int = 0
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def response_is_text(self) -> bool:
+        return isinstance(self.response, str | dict)
 
 
 def read_rows(
-    path: str | Path, settings: WorkloadSettings | None = None, *, responses: bool = True
+    path: str | Path,
+    settings: WorkloadSettings | None = None,
+    *,
+    responses: bool = True,
+    broken: BrokenRows | None = None,
 ) -> Iterator[Row]:
     """Streams a file's rows. Of `settings` it uses the format and the column names.
 
     Without `responses`, recorded answers are left out unread, so a broken one does no harm.
+    Without `broken`, a broken row is refused.
     """
     settings = settings or WorkloadSettings()
-    names = [plain_name(settings.prompt_column)] if settings.prompt_column else [*ANSWER_OF_PROMPT]
+    names = [plain_name(settings.prompt_column)] if settings.prompt_column else [*ANSWER_OF_PROMPT, *WRAPPERS]
     for index, (origin, record) in enumerate(read_records(str(path), settings.format, names)):
-        with at(origin):
+        row = None
+        with broken.watch() if broken else contextlib.nullcontext(), at(origin):
             row = parse_row(record, origin, index, settings, responses)
-        yield row
+        if row:
+            yield row
+    if broken:
+        broken.report()
 
 
 def parse_row(record: Any, origin: str, index: int, settings: WorkloadSettings, responses: bool) -> Row:
     if not isinstance(record, dict | str | list):
         raise InputError(f'the row is {record!r:.40}; give an object such as {{"prompt": "Hello"}}.')
-    record = record if isinstance(record, dict) else {"prompt": record}
+    record = by_plain_name(record.items()) if isinstance(record, dict) else {"prompt": record}
     body, key, value = _find_prompt(record, settings)
     prompt, later_turns, last_answer = _prompt(body, key, value)
     response, reason = _response(record, key, last_answer, settings) if responses else (None, None)
@@ -85,6 +109,7 @@ def parse_row(record: Any, origin: str, index: int, settings: WorkloadSettings, 
         "category",
         _column(record, settings, "category") if settings.category_column else field(record, "category"),
     )
+    is_chat = key in (*CHATS, "input") or (isinstance(value, list) and isinstance(value[0], dict))
     return Row(
         origin,
         index if id is None else id,
@@ -92,31 +117,32 @@ def parse_row(record: Any, origin: str, index: int, settings: WorkloadSettings, 
         prompt,
         later_turns,
         response,
-        stopped=(reason or field(record, "finish_reason")) in ("stop", "eos"),
+        stopped=(reason or field(record, "finish_reason")) in STOPPED,
         turn=_count(field(record, "turn")),
         repeat=_count(field(record, "repeat")),
+        tools=as_tools(body) if is_chat else (),
     )
 
 
 def _column(record: dict[str, Any], settings: WorkloadSettings, kind: str) -> Any:
-    """The value in a column that the user named. `a.b` reaches into an object."""
+    """The value in a column that the user named. `a.b` reaches into an object, and `a.0` into a list."""
     name = plain_name(getattr(settings, f"{kind}_column"))
     if name in record:
         return field(record, name)
-    value = record
-    for step in name.split("."):
-        value = field(value, step)
+    value = reach(record, name.split("."))
     if value is None:
         raise InputError(f"the row has no `{name}`, only {_keys(record)}; correct workload.{kind}_column.")
     return value
 
 
-def _find_prompt(record: dict[str, Any], settings: WorkloadSettings) -> tuple[dict[str, Any], str, Any]:
+def _find_prompt(record: dict[str, Any], settings: WorkloadSettings) -> tuple[Any, str, Any]:
     """The object that holds the prompt, its key and its value."""
     if settings.prompt_column:
-        return record, plain_name(settings.prompt_column), _column(record, settings, "prompt")
-    request = field(record, "request")
-    for body in (record, field(record, "body"), request, field(request, "body")):
+        name = plain_name(settings.prompt_column)
+        *outer, last = [name] if name in record else name.split(".")
+        return as_object(reach(record, outer)), last, _column(record, settings, "prompt")
+    request = as_object(field(record, "request"))
+    for body in (record, as_object(field(record, "body")), request, as_object(field(request, "body"))):
         keys = [*ANSWER_OF_PROMPT, *([] if body is record else ["input"])]
         found = {key: value for key in keys if (value := field(body, key)) is not None}
         filled = [key for key, value in found.items() if not is_blank(value)]
@@ -127,6 +153,11 @@ def _find_prompt(record: dict[str, Any], settings: WorkloadSettings) -> tuple[di
             return body, key, found[key]
     if record.keys() & ANSWER_OF_PROMPT:
         raise _empty()
+    if record.keys() >= {"custom_id", "response"}:
+        raise InputError(
+            "the row is a batch's output, which holds no prompt; join it with the batch's requests on "
+            "`custom_id`, so that each row has `body` and `response`."
+        )
     raise InputError(
         f"the row has no prompt, only {_keys(record)}; give `prompt`, `messages`, `turns` or `prompt_ids`, "
         "or set workload.prompt_column."
@@ -173,12 +204,11 @@ def _prompt(body: dict[str, Any], key: str, value: Any) -> tuple[Prompt, tuple[s
             first += "\n\n" + as_text("input", extra)
         messages = [{"role": "user", "content": first}]
     else:
-        if isinstance(tools := field(body, "tools", "functions"), list) and tools:
-            raise InputError(f"the request defines tools, {NO_TOOLS}")
         if items and role_of(key, items[-1]) == "assistant":
             *items, last_answer = items
-        messages = [as_message(key, item) for item in items]
-        if not messages or messages[-1]["role"] == "system" or is_blank(messages[-1]["content"]):
+        messages = [as_message(item, role_of(key, item)) for item in items]
+        last = messages[-1] if messages else {"role": "system"}
+        if last["role"] == "system" or (last["role"] != "tool" and is_blank(last["content"])):
             raise _empty()
     return (*_system(body, key, messages), *messages), tuple(later), last_answer
 
@@ -188,19 +218,19 @@ def _system(body: dict[str, Any], key: str, messages: list[Message]) -> list[Mes
     if key not in (*CHATS, "instruction", "input") or messages[0]["role"] == "system":
         return []
     content = field(body, "instructions" if key == "input" else "system")
-    return [] if is_blank(content) else [as_message("system", {"role": "system", "content": content})]
+    return [] if is_blank(content) else [as_message({"content": content}, "system")]
 
 
 def _response(
     record: dict[str, Any], prompt_key: str, last_answer: Any, settings: WorkloadSettings
-) -> tuple[str | Tokens | None, Any]:
+) -> tuple[Response | None, Any]:
     key = plain_name(settings.response_column or "response_ids")
     value = _column(record, settings, "response") if settings.response_column else field(record, key)
     if key == "response_ids" and not is_blank(value):
         return as_ids(key, value), None
     if settings.response_column:
         return (None, None) if value is None else as_response(key, value)
-    ending = None if last_answer is None else as_message(prompt_key, last_answer)["content"]
+    ending = None if last_answer is None else as_answer(last_answer)
     for key in ("response", *ANSWER_OF_PROMPT.get(prompt_key, ())):
         value = field(record, key)
         if value is not None and (ending is None or not is_blank(value)):

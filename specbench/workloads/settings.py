@@ -23,6 +23,7 @@ class WorkloadSettings:
     tokenizer: str | None = None
     chat_template: bool = True
     too_long: str = "refuse"
+    broken_rows: str = "refuse"
     format: str = "auto"
     prompt_column: str | None = None
     response_column: str | None = None
@@ -45,6 +46,7 @@ class WorkloadSettings:
         require_int("workload.repeats", self.repeats, 1)
         require_flag("workload.chat_template", self.chat_template)
         require_choice("workload.too_long", self.too_long, ("refuse", "skip", "truncate"))
+        require_choice("workload.broken_rows", self.broken_rows, ("refuse", "skip"))
         require_choice("workload.format", self.format, FORMATS)
         if self.url is not None and not re.fullmatch(r"https?://(\[[\da-f:]+\])?[^\s\[\]]+", str(self.url)):
             raise InputError(f"workload.url is {self.url!r}; give an http(s) address, or set workload.path.")

@@ -1,6 +1,5 @@
-"""Checks and converts the values of one row: text, token ids, conversations, API responses."""
+"""Checks and converts the values of one row: text, labels, lists and token ids."""
 
-import json
 import math
 import re
 import reprlib
@@ -12,25 +11,17 @@ from specbench.decode.requests import Tokens
 from specbench.errors import InputError
 from specbench.workloads import records
 from specbench.workloads.json_file import DECODER
-from specbench.workloads.records import CONFLICT, SURROGATE, by_plain_name, plain_name
+from specbench.workloads.records import CONFLICT, SURROGATE, by_plain_name
 
-Message = dict[str, str]  # a `role` and a `content`
-
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "bot"), "assistant"),
-}
 SPACED_IDS = re.compile(r"\[?[0-9\s]+\]?")  # as NumPy prints them
-NO_TOOLS = "whose text depends on the engine; give the row as `prompt_ids` and `response_ids`."
 
 
 def field(row: Any, *keys: str) -> Any:
     """The value of the first of `keys` that the row has, or None."""
     if not isinstance(row, dict):
         return None
-    if not all(type(key) is str and key.islower() and " " not in key for key in row):
-        row = by_plain_name(row.items())  # Parquet's inner objects keep their own spelling
+    if not all(type(key) is str and key.islower() and key.isidentifier() for key in row):
+        row = by_plain_name(row.items())  # inner objects keep their own spelling, which a tool's schema needs
     for key in keys:
         value = row.get(key)
         if value is CONFLICT:
@@ -40,8 +31,20 @@ def field(row: Any, *keys: str) -> Any:
     return None
 
 
+def reach(value: Any, steps: list[str]) -> Any:
+    """What a path of keys and list places leads to, or None."""
+    for step in steps:
+        if isinstance(value, list) and re.fullmatch("-?[0-9]{1,9}", step):
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
+        else:
+            value = field(as_object(value), step)
+    return value
+
+
 def is_blank(value: Any) -> bool:
-    """A table has no other way to leave a value out."""
+    """A table has no other way to leave a value out, and pandas writes NaN for it."""
+    if isinstance(value, float):
+        return math.isnan(value)
     return value is None or (isinstance(value, str) and not value.strip())
 
 
@@ -60,8 +63,8 @@ def as_text(key: str, value: Any) -> str:
 
 
 def as_label(key: str, value: Any) -> str | int | None:
-    """An id or a category. A table with gaps stores whole numbers as floats, and the gaps as NaN."""
-    if is_blank(value) or (isinstance(value, float) and math.isnan(value)):
+    """An id or a category. A table with gaps stores whole numbers as floats."""
+    if is_blank(value):
         return None
     if isinstance(value, dict | list):
         raise wrong(key, value, "text or a number")
@@ -81,6 +84,15 @@ def as_list(key: str, value: Any) -> list[Any]:
     return items
 
 
+def as_object(value: Any) -> dict[str, Any] | None:
+    """An object, also from JSON text; None for anything else."""
+    try:
+        found = DECODER.decode(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+    return found if isinstance(found, dict) else None
+
+
 def as_ids(key: str, value: Any) -> Tokens:
     if isinstance(value, str) and SPACED_IDS.fullmatch(value.strip()):
         value = f"[{','.join(value.strip().strip('[]').split())}]"
@@ -95,49 +107,3 @@ def as_ids(key: str, value: Any) -> Tokens:
         pass
     outside = reprlib.repr(min(ids) if min(ids) < 0 else max(ids))
     raise InputError(f"token id {outside} in `{key}` is outside any vocabulary; remove padding and labels.")
-
-
-def role_of(key: str, message: Any) -> str:
-    if not isinstance(message, dict):
-        raise wrong(key, message, 'messages such as {"role": "user", "content": "Hello"}')
-    role = field(message, "role", "from")
-    if isinstance(role, str) and plain_name(role) in ("tool", "function"):
-        raise InputError(f"`{key}` holds a tool's result, {NO_TOOLS}")
-    if not isinstance(role, str) or plain_name(role) not in ROLES:
-        raise wrong("role", role, "system, user or assistant")
-    return ROLES[plain_name(role)]
-
-
-def as_message(key: str, message: Any) -> Message:
-    role = role_of(key, message)
-    if field(message, "tool_calls", "function_call"):
-        raise InputError(f"`{key}` holds a tool call, {NO_TOOLS}")
-    content = field(message, "content", "value")
-    parts = content if isinstance(content, list) else [content]
-    return {"role": role, "content": "".join(map(_part_text, parts))}
-
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, dict) and field(part, "text") is None:
-        raise InputError(f"`content` has a part of type {reprlib.repr(field(part, 'type'))}; give text only.")
-    return as_text("content", field(part, "text") if isinstance(part, dict) else part)
-
-
-def as_response(key: str, value: Any) -> tuple[str | Tokens, Any]:
-    """Text or ids, and the finish reason if `value` is an API's response that states one."""
-    value = field(value, "body") or value
-    reason = None
-    answers = field(value, "choices", "output") if isinstance(value, dict) else value
-    if isinstance(answers, list) and answers and isinstance(answers[0], dict):
-        if len(answers) > 1:
-            raise InputError(f"`{key}` holds {len(answers)} answers; give each a row of its own.")
-        reason = field(answers[0], "finish_reason")
-        value = field(answers[0], "message", "text")
-        value = answers[0] if value is None else value
-    if isinstance(value, list):
-        return as_ids(key, value), reason
-    if not isinstance(value, dict):
-        return as_text(key, value), reason
-    if field(value, "content", "value", "tool_calls", "function_call") is None:
-        raise InputError(f"`{key}` holds no answer, but {json.dumps([*value])[:80]}; remove failed requests.")
-    return as_message(key, {**value, "role": "assistant"})["content"], reason

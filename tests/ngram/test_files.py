@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from specbench.decode.contracts import Vocabulary
 from specbench.errors import InputError
 from specbench.ngram.cache import NgramCache
+from specbench.ngram.inputs import files_under
 from specbench.ngram.native_file import MAGIC
 from tests.ngram.test_cache import cache_of
 
@@ -47,6 +48,27 @@ def test_every_truncation_and_every_changed_byte_is_refused(load):
         for content in (whole[:place], whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]):
             with pytest.raises(InputError, match=r"file\.ngrams.*(corrupt|newer)"):
                 load(content)
+
+
+def test_a_huge_file_that_is_no_cache_is_refused_unread(tmp_path):
+    with (tmp_path / "model.bin").open("wb") as file:
+        file.truncate(2**40)  # sparse, and more than memory holds
+    with pytest.raises(InputError, match="is not an n-gram cache"):
+        NgramCache.load(tmp_path / "model.bin")
+    (tmp_path / "model.bin").unlink()
+
+
+def test_of_a_sweeps_folder_only_the_generations_are_input(tmp_path):
+    (tmp_path / "job" / "wandb").mkdir(parents=True)
+    for name in (
+        "multirun.yaml",
+        "report.html",
+        "job/config.yaml",
+        "job/generations.jsonl",
+        "job/wandb/a.log",
+    ):
+        (tmp_path / name).write_text("text")
+    assert files_under(tmp_path) == [tmp_path / "job" / "generations.jsonl"]
 
 
 def test_a_newer_format_says_so(load):

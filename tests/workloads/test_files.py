@@ -66,6 +66,14 @@ def test_text_has_a_prompt_a_line(tmp_path):
     assert found == [("line 1", " 007 "), ("line 3", "a\u2028b\x0c\x85c"), ("line 4", "{not json}")]
 
 
+@pytest.mark.parametrize(
+    ("rows", "prompts"), [('1, a\n2, " b, c"\n', ["a", " b, c"]), ("1, a\n2,b\n", [" a", "b"])]
+)
+def test_a_space_after_the_comma_is_text_unless_every_line_has_it(tmp_path, rows, prompts):
+    path = save(tmp_path, "id, prompt\n" + rows, "typed.csv")
+    assert [row.prompt[0]["content"] for row in read_rows(path)] == prompts
+
+
 def test_the_format_can_be_named(tmp_path):
     path = save(tmp_path, '{"prompt": "a"}', "rows.txt")
     for format, prompt in (("json", "a"), ("text", '{"prompt": "a"}')):
@@ -131,3 +139,16 @@ def test_a_json_error_has_its_column_however_the_file_was_buffered(tmp_path, mon
     monkeypatch.setattr(json_file, "CHUNK", 4)
     with pytest.raises(InputError, match="line 2, column 27"):
         list(read_rows(save(tmp_path, '["a",\n"b", "c", "d", {"prompt": ?}]')))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv.gz", "a.txt.gz"])
+def test_a_gzip_bomb_is_refused_before_any_row_is_parsed(tmp_path, name):
+    bomb = gzip.compress(GOOD.encode()) + gzip.compress(b"\n" * 2**20) * 1000  # a gigabyte of blank lines
+    with pytest.raises(InputError, match="unpacks to more than 500 times its size"):
+        next(read_rows(save(tmp_path, bomb, name)))
+
+
+def test_a_parquet_row_beyond_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_ROW_CHARACTERS", 5)
+    with pytest.raises(InputError, match="from row 1: the row has more than 5 characters"):
+        next(read_rows(save(tmp_path, parquet(), "a.parquet")))

@@ -170,3 +170,24 @@ def test_what_cannot_be_decoded_is_refused_at_once(tmp_path, chat, rows, keys, m
 def test_replay_needs_a_file():
     with pytest.raises(InputError, match=r"set workload\.path"):
         load(replay=True, vocab_size=4)
+
+
+def test_broken_rows_are_refused_or_skipped_aloud(tmp_path, chat):
+    asked, answered = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}
+    chats = [[asked, answered], [], [answered], [asked], [asked, answered]]
+    path = save(tmp_path, json.dumps([{"conversations": each} for each in chats], indent=0))
+    with pytest.raises(InputError, match=r"prompt is empty.*workload\.broken_rows=skip"):
+        load(path, chat, replay=True)
+    with pytest.warns(UserWarning) as caught:
+        workload = load(path, chat, replay=True, broken_rows="skip")
+    assert (ids(workload), workload.skipped) == ([0, 4], 3)
+    assert [str(each.message)[:19] for each in caught] == ["Skipped 2 of 5 rows", "Skipped 1 of 3 rows"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"text": "a"}', "no prompt"), ('"a"', "no tokenizer"), ('"a"\n{', "not valid JSON")],
+)
+def test_skipping_hides_neither_a_wrong_setting_nor_a_damaged_file(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        load(save(tmp_path, content), vocab_size=4, broken_rows="skip")

@@ -13,6 +13,7 @@ from specbench.workloads.settings import WorkloadSettings
 from tests.workloads.helpers import assistant, jsonl, load, save, user
 
 COMPLETION = {"choices": [{"message": assistant("A"), "finish_reason": "stop"}]}
+CALLING = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
 SYSTEM = {"role": "system", "content": "S"}
 
 
@@ -42,7 +43,11 @@ def read(tmp_path, row, responses=True, **keys):
         {"id": "x", "request": {"model": "m", "messages": [user("Qq")]}, "response": COMPLETION},
         {"id": "x", "request": {"prompt": "Qq"}, "response": {"choices": [{"text": "A"}]}},
         {"id": "x", "request": {"input": "Qq"}, "response": {"output": [assistant([{"text": "A"}])]}},
+        {"id": "x", "request": json.dumps({"messages": [user("Qq")]}), "response": json.dumps(COMPLETION)},
+        {"id": "x", "body": {"input": "Qq"}, "response": {"output": [{"type": "reasoning"}, assistant("A")]}},
+        {"id": "x", "messages": [user("Qq"), assistant("A") | {"tool_calls": []}], "tools": None},
         {"id": "x", "instruction": "Qq", "input": "", "output": "A"},
+        {"id": "x", "instruction": "Qq", "input": float("nan"), "output": "A"},
         {"task_id": "x", "prompt": "Qq", "canonical_solution": "A", "test": "assert f()"},
         {"id": "x", "question": "Qq", "answer": "A"},
     ],
@@ -72,6 +77,14 @@ def test_ids_win_over_text(tmp_path):
     assert (row.prompt.tolist(), row.response.tolist()) == ([1], [])
 
 
+def test_a_log_in_a_table_is_unpacked_but_a_models_own_json_is_not(tmp_path):
+    quiz = json.dumps({"choices": [{"text": "A"}], "note": "finish_reason"})
+    request, text = json.dumps({"messages": [user("Q")]}), io.StringIO()
+    csv.writer(text).writerows([("request", "response"), (request, json.dumps(COMPLETION)), (request, quiz)])
+    rows = read_rows(save(tmp_path, text.getvalue(), "log.csv"))
+    assert [(row.response, row.stopped) for row in rows] == [("A", True), (quiz, False)]
+
+
 def test_lists_in_a_table(tmp_path):
     text = 'prompt_ids,turns,response_ids\n"[1, 2]",,[3 4]\n,"[""a"", ""b""]",\n'
     first, second = read_rows(save(tmp_path, text, "rows.csv"))
@@ -86,6 +99,8 @@ def test_the_user_names_the_columns_of_other_shapes(tmp_path):
     assert (found.id, found.category, found.prompt, found.response.tolist()) == (3, "t", (user("Q"),), [5])
     with pytest.raises(InputError, match=r"no `topic`.*workload\.category_column"):
         read(tmp_path, row, category_column="topic")
+    listed = read(tmp_path, {"a": ["Q", {"b": "A"}]}, prompt_column="a.0", response_column="a.-1.b")
+    assert (listed.prompt, listed.response) == ((user("Q"),), "A")
 
 
 @pytest.mark.parametrize(
@@ -105,10 +120,14 @@ def test_the_user_names_the_columns_of_other_shapes(tmp_path):
         ({"prompt": "a", "messages": [user("b")]}, "both `messages` and `prompt`"),
         *[({"prompt_ids": [1, bad]}, "whole numbers") for bad in (1.5, True, "2", [2], None)],
         *[({"prompt_ids": [1, bad]}, f"token id {bad} ") for bad in (-100, 2**32 + 1)],
-        ({"messages": [{"role": "narrator", "content": "a"}]}, "system, user or assistant"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "system, user, assistant or tool"),
         ({"messages": [user([{"type": "image_url"}])]}, "part of type 'image_url'"),
-        ({"messages": [user("a")], "tools": [{"type": "function"}]}, "defines tools"),
-        ({"messages": [user("a"), {"role": "assistant", "tool_calls": [{}]}]}, "tool call"),
+        ({"messages": [user("a")], "tools": [{"type": "function"}]}, "`tools: name` holds None"),
+        ({"id": "b", "custom_id": "x", "response": {"body": COMPLETION}}, "batch's output.*join it"),
+        (
+            {"messages": [user("a"), {"role": "assistant", "tool_calls": [{}]}]},
+            "`tool_calls: name` holds None",
+        ),
         ({"messages": [user("a"), assistant("b")], "response": "c"}, "holds another"),
         ({"prompt": "a", "response": {"choices": [{"text": "b"}, {"text": "c"}]}}, "2 answers"),
         ({"prompt": "a", "response": {"error": "timeout"}}, "holds no answer"),
@@ -129,12 +148,24 @@ KEYS = st.sampled_from(
         *ANSWER_OF_PROMPT,
         *("response", "response_ids", "id", "category", "turn", "finish_reason", "body", "request", "input"),
         *("system", "role", "content", "text", "choices", "message", "output", "Prompt"),
+        *("tools", "functions", "tool_calls", "function", "name", "arguments", "reasoning_content"),
     ]
 )
 LEAVES = st.sampled_from(
     [None, True, 0, -1, 2**40, 1.5, float("nan"), "", "a", "²", "\ud800", "[1]", "[", "user"]
 )
-MESSAGES = st.sampled_from([user("a"), assistant("b"), SYSTEM, [user("a"), assistant("b")], COMPLETION])
+MESSAGES = st.sampled_from(
+    [
+        user("a"),
+        assistant("b"),
+        SYSTEM,
+        [user("a"), assistant("b")],
+        COMPLETION,
+        CALLING,
+        CALLING["tool_calls"],
+        {"role": "tool", "content": ""},
+    ]
+)
 VALUES = st.recursive(
     LEAVES | MESSAGES,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import safetensors
 
 from specbench.errors import InputError
+from specbench.small_json import read_small_json
 from specbench.targets.transformer.architecture import Architecture
 from specbench.targets.transformer.linear import Linear, pack
 from specbench.targets.transformer.mesh import Placement
@@ -25,12 +25,7 @@ _BUFFER = re.compile(r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")  # masks 
 
 
 def read_json(path: Path, where: str) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"Cannot read {where} ({error}); restore it, or download the model again."
-        ) from error
+    content = read_small_json(path, where, "restore it, or download the model again")
     if not isinstance(content, dict):
         raise InputError(f"{where} is not a JSON object; restore it, or download the model again.")
     return content

@@ -1,0 +1,32 @@
+"""Reads a JSON file that is wanted whole, such as a table, a logit bias or a model's config."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specbench.errors import InputError
+
+MAX_BYTES = 2**28
+
+
+def read_small_json(path: str | Path, what: str, remedy: str) -> Any:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"it has more than {MAX_BYTES:,} bytes, which is the limit")
+        return json.loads(content, object_pairs_hook=_unambiguous)
+    except (OSError, ValueError, RecursionError) as error:
+        cause = "it nests too deep" if isinstance(error, RecursionError) else error
+        raise InputError(
+            f"Cannot read {what} ({getattr(error, 'strerror', None) or cause}); {remedy}."
+        ) from error
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found and found[key] != value:
+            raise ValueError(f"it gives {key[:30]!r} twice, with different values")
+        found[key] = value
+    return found
