@@ -33,7 +33,7 @@ def as_message(message: Any, role: str) -> Message:
     calls = [_as_call(call) for call in _listed(message, "tool_calls", "function_call")]
     content = field(message, "content", "value")
     parts = content if isinstance(content, list) else [] if calls and content is None else [content]
-    extra = _texts(message, "tool_call_id", "name") if role == "tool" else {}
+    extra: Message = _texts(message, "tool_call_id", "name") if role == "tool" else {}
     extra |= {"tool_calls": calls} if calls else {}
     return {"role": role, "content": "".join(map(_part_text, parts)), **extra}
 
@@ -88,7 +88,7 @@ def _is_completion(value: Any) -> bool:
 
 
 def _listed(holder: Any, key: str, older_key: str) -> list[Any]:
-    value = next((each for name in (key, older_key) if not is_blank(each := field(holder, name))), [])
+    value: Any = next((each for name in (key, older_key) if not is_blank(each := field(holder, name))), [])
     if isinstance(value, str) and value.lstrip().startswith("["):
         return as_list(key, value)
     return value if isinstance(value, list) else [as_object(value)] if as_object(value) else []
