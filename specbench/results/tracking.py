@@ -143,6 +143,7 @@ def _table(key: str, entries: dict[str, Any] | list[dict[str, Any]]) -> Any:
     if isinstance(entries, dict):
         rows = [{key.removeprefix("by_"): name} | _numbers(entry) for name, entry in entries.items()]
     else:
+        entries = [entry | entry.get("ranked", [{}])[0] for entry in entries]  # of a tuning, the best setting
         rows = [{k: v for k, v in entry.items() if isinstance(v, str)} | _numbers(entry) for entry in entries]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     return _client().Table(columns, [[row.get(column) for column in columns] for row in rows])

@@ -159,9 +159,11 @@ def test_each_folder_is_a_run_of_its_own_and_an_experiments_rows_are_a_table(tmp
     folder = finished(tmp_path / "run", "experiment.json", {"rows": rows})
     track_run(folder, OFFLINE | {"group": "mine"}, "the sweep")
     assert (Recorded(folder).table("rows"), Recorded(folder).run.run_group) == (rows, "mine")
-    other = finished(tmp_path / "other", "profile.json", {"environment": {"seed": 3}})
+    entry = {"batch_size": 2, "ranked": [{"predicted_speedup": 1.5}, {"predicted_speedup": 1.2}]}
+    other = finished(tmp_path / "other", "tuning.json", {"provenance": {"seed": 3}, "by_batch_size": [entry]})
     track_run(other, OFFLINE, None)
     assert Recorded(other).config["provenance"] == {"seed": 3} and "rows.path" not in Recorded(other).logged
+    assert Recorded(other).table("by_batch_size") == [{"batch_size": 2, "predicted_speedup": 1.5}]
 
 
 def test_a_failure_is_a_warning_and_spares_the_rest(tmp_path, monkeypatch):
