@@ -97,7 +97,7 @@ def one_line(text: object) -> str:
 
 
 def _cells(values: Sequence[Any], lows: Sequence[Any], highs: Sequence[Any]) -> list[Cell]:
-    form = _number_form([value for value in values if is_number(value)])
+    form = _number_form([value for value in values if is_number(value)], any(map(is_number, lows)))
 
     def cell(value: Any, low: Any, high: Any) -> Cell:
         if not is_number(value):
@@ -113,12 +113,13 @@ def _cells(values: Sequence[Any], lows: Sequence[Any], highs: Sequence[Any]) -> 
     return [cell(*each) for each in zip(values, lows, highs, strict=True)]
 
 
-def _number_form(numbers: Sequence[Any]) -> Callable[[Any], str]:
+def _number_form(numbers: Sequence[Any], has_intervals: bool) -> Callable[[Any], str]:
     """One for a whole column, so that its digits line up. Nothing but zero is ever shown as zero."""
     if all(isinstance(number, Integral) for number in numbers):
         return "{:,}".format
     sizes = [abs(number) for number in numbers if number and math.isfinite(number)] or [1]
     if min(sizes) < 0.001:
         return "{:.3g}".format
-    decimals = 3 if max(sizes) <= 1 or min(sizes) < 0.1 else 2 if min(sizes) < 10 else 1
+    is_share = max(sizes) <= 1 and not has_intervals
+    decimals = 3 if is_share or min(sizes) < 0.1 else 2 if min(sizes) < 10 else 1
     return f"{{:,.{decimals}f}}".format

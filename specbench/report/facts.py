@@ -20,7 +20,9 @@ def gathered(facts_by_run: Mapping[str, Sequence[tuple[str, Any]]]) -> Facts:
     return found
 
 
-def provenance_facts(provenance: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def provenance_facts(run: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    provenance = run["provenance"]
+
     def part(key: str) -> dict[str, Any]:
         return provenance.get(key) or {}
 
@@ -28,7 +30,8 @@ def provenance_facts(provenance: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         return f"{value} ({name} {note})" if value and note else value
 
     for role in ("target", "draft"):
-        yield role.capitalize(), noted(part(role).get("name"), "revision", part(role).get("revision"))
+        name = part(role).get("name") if run["is_model"] else run[role]  # every mock calls itself a table
+        yield role.capitalize(), noted(name, "revision", part(role).get("revision"))
     yield "Workload", noted(part("workload").get("name"), "SHA-256", part("workload").get("sha256"))
     for key, digest in part("input_sha256").items():
         yield f"SHA-256 of {key}", digest

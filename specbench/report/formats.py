@@ -112,7 +112,7 @@ def _latex(grid: Grid) -> str:
         r"\toprule",
         line(map(_latex_text, grid.headings)),
         r"\midrule",
-        *(line(map(_latex_cell, row)) + "[2pt]" * has_margins for row in grid.rows),
+        *(line(map(_latex_cell, row)) + r" \addlinespace[2pt]" * has_margins for row in grid.rows),
         r"\bottomrule",
         r"\end{tabular}",
     ]

@@ -61,7 +61,7 @@ def write_report(runs: Path, output: Path | None = None, failures: Sequence[tupl
     samples, more_samples = _samples(decodes, saved, problems)
     files = [name for exhibit in (*tables.values(), *figures) for name in exhibit.files]
     rows = [*decodes, *audits]
-    provenance = gathered({run["label"]: list(provenance_facts(run["provenance"])) for run in rows})
+    provenance = gathered({run["label"]: list(provenance_facts(run)) for run in rows})
     settings = gathered({run["label"]: list(leaves(saved[run["run"]].config)) for run in rows})
 
     environment = jinja2.Environment(
@@ -134,8 +134,10 @@ def _figures(frame: "pd.DataFrame", folder: Path, problems: list[tuple[str, str]
             stem = PREFIX + re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
             save_figure(figure, folder / stem)
             png = base64.b64encode((folder / f"{stem}.png").read_bytes()).decode()
-            title = name.replace("_", " ").capitalize()
-            exhibits.append(Exhibit(title, [f"{stem}.png", f"{stem}.pdf"], png=png))
+            title = (
+                name.replace("per_round", "a round").replace("draft_len", "draft length").replace("_", " ")
+            )
+            exhibits.append(Exhibit(title.capitalize(), [f"{stem}.png", f"{stem}.pdf"], png=png))
     except Exception as error:  # one odd run must not cost a whole sweep its tables
         problems.append(("Some figures", f"{type(error).__name__}: {error}"))
         warnings.warn(f"Some figures are left out of the report: {error}", stacklevel=1)

@@ -1,7 +1,7 @@
 """The sample outputs of the page, cut so that a large sweep's page stays small."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from specbench.terminal import printable
@@ -29,12 +29,10 @@ class Sample:
     left_out: int  # rounds
 
 
-def shown_samples(saved: Sequence[dict[str, Any]], pieces: int) -> list[Sample]:
+def shown_samples(saved: Iterable[dict[str, Any]], pieces: int) -> list[Sample]:
     """The first of a run's samples, as far as they fit in about that many pieces."""
     samples: list[Sample] = []
     for sample in saved:
-        if samples and pieces < LEAST_PIECES:
-            break
         room, used, tokens = min(pieces, SAMPLE_PIECES), 0, []
         left_out = len(sample["rounds"]) + (sample.get("rounds_left_out") or 0)
         for each in sample["rounds"]:
@@ -48,6 +46,8 @@ def shown_samples(saved: Sequence[dict[str, Any]], pieces: int) -> list[Sample]:
         title = ", ".join(str(sample[key]) for key in ("id", "category") if sample.get(key) is not None)
         prompt = shortened(sample["prompt"], PROMPT_CHARS)
         samples.append(Sample(shortened(title, PROMPT_CHARS), prompt, tokens, left_out))
+        if pieces < LEAST_PIECES:
+            break
     return samples
 
 

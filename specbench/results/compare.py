@@ -38,7 +38,7 @@ def compare_runs(a: str | Path, b: str | Path) -> "pd.DataFrame":
 
     runs = _one_decode(a), _one_decode(b)
     requests, steps, timings = zip(*map(_read, runs), strict=True)
-    if difference := _difference(*requests, same_workload=_same_workload(*runs)):
+    if difference := _difference(requests[0], requests[1], _same_workload(*runs)):
         raise InputError(
             f"{a} and {b} cannot be paired: {difference}. Compare runs with the same workload and tokenizer."
         )

@@ -66,9 +66,15 @@ class SavedRun:
             return None
         return self._table("timing.parquet", ("request", "decode_s"))
 
-    def samples(self) -> list[dict[str, Any]]:
-        path = self.path / "samples.json"
-        return _read_json(path, schema.SAMPLES)["samples"] if path.exists() else []
+    def samples(self) -> Iterator[dict[str, Any]]:
+        """Each is checked when it is asked for, since a large sweep's page shows few."""
+        if (self.path / "samples.json").exists():
+            with _reading(self.path / "samples.json") as path:
+                content = _versioned_json(path)
+                schema.check(content, {"samples": list})
+                for sample in content["samples"]:
+                    schema.check(_plain(sample, escaped=False), schema.SAMPLE)
+                    yield sample
 
     def _table(self, name: str, columns: tuple[str, ...]) -> "pd.DataFrame":
         import pandas as pd
@@ -152,7 +158,7 @@ def _text(path: Path) -> str:
 
 def _check_version(path: Path, version: Any) -> None:
     if type(version) is not int or version < 1:
-        raise ValueError("it states no format_version")
+        raise ValueError(f"its format_version is {'missing' if version is None else repr(version)[:40]}")
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path.name} has format {version}, and this specbench reads up to {FORMAT_VERSION}; upgrade it"
@@ -173,10 +179,15 @@ def _parquet(path: Path) -> Iterator[Any]:
             raise ValueError(str(error)) from error
 
 
+def _versioned_json(path: Path) -> dict[str, Any]:
+    content = json.loads(_text(path))
+    _check_version(path, content.get("format_version") if isinstance(content, dict) else None)
+    return content
+
+
 def _read_json(path: Path, fields: schema.Fields) -> dict[str, Any]:
     with _reading(path):
-        content = _plain(json.loads(_text(path)), escaped=False)
-        _check_version(path, content.get("format_version") if isinstance(content, dict) else None)
+        content = _plain(_versioned_json(path), escaped=False)
         schema.check(content, fields)
         return content
 

@@ -1,6 +1,7 @@
 """What readers rely on in a run's files. Keys that are not listed here may hold anything."""
 
 import dataclasses
+import sys
 from typing import Any
 
 # A shape is a type, a set of allowed values, a dict of fields, a one-item list, or one of the classes below.
@@ -80,7 +81,7 @@ _ROUND: Fields = {
     "kind": Maybe({"correction", "extra"}),
     "rejected": [str],
 }
-SAMPLES: Fields = {"samples": [{"prompt": str, "rounds": [_ROUND], "rounds_left_out": Maybe(int)}]}
+SAMPLE: Fields = {"prompt": str, "rounds": [_ROUND], "rounds_left_out": Maybe(int)}
 STEP_COLUMNS = ("request", "round", "drafted", "accepted", "emitted")
 
 
@@ -107,6 +108,8 @@ def _fits(value: Any, shape: Any) -> bool:
         return isinstance(value, str) and value in shape
     if shape is Interval:
         return isinstance(value, list) and len(value) == 2 and all(_fits(end, float) for end in value)
-    if shape in (int, float):
-        return type(value) in (int, shape) and 0 <= value < 1e300
+    if shape is int:
+        return type(value) is int and value >= 0
+    if shape is float:
+        return type(value) in (int, float) and abs(value) <= sys.float_info.max
     return isinstance(value, shape)

@@ -67,12 +67,17 @@ def test_the_page_shows_how_tokens_came_about_and_what_is_missing(tmp_path, no_f
         ("s", " ran"),
         ("s", " <off>"),
         ("accepted", " down"),
-        ("extra", "↵\n"),
+        ("extra", "↵"),
         ("accepted", "End"),
     ]
     for told in ("draft_len=-1 failed: It is <negative>.", "stopped: unfinished", "c0ffee", "Too frequent"):
         assert told in page.text
     assert "biased, though it claims to be lossless" in page.text
+
+
+def test_a_sweep_in_which_every_job_failed_has_a_page(tmp_path):
+    page = Page(write_report(tmp_path, failures=[("seed=-1", "Too low.")]))
+    assert "No finished decode or audit" in page.text and "Too low." in page.text
 
 
 def test_a_report_replaces_only_an_earlier_report(tmp_path, no_figures):

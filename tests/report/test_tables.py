@@ -69,8 +69,8 @@ def test_the_three_forms(frame, tmp_path):
         r"\toprule",
         r"Method & Speedup & n \\",
         r"\midrule",
-        r"a\_b & ${1.23}^{+0.27}_{-0.13}$ & $1{,}200$ \\[2pt]",
-        r"c & -- & $3$ \\[2pt]",
+        r"a\_b & ${1.23}^{+0.27}_{-0.13}$ & $1{,}200$ \\ \addlinespace[2pt]",
+        r"c & -- & $3$ \\ \addlinespace[2pt]",
         r"\bottomrule",
         r"\end{tabular}",
     ]

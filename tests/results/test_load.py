@@ -59,7 +59,7 @@ def test_a_choice_names_a_component_unless_its_class_was_replaced(tmp_path):
     assert load_results(tmp_path)["proposer"].tolist() == ["prompt_lookup_vllm", "third_guess"]
 
 
-@given(st.text("\\${}a: \n", max_size=12))
+@given(st.text("\\${}a: \n=😀", max_size=12))
 def test_saved_text_comes_back_as_it_was(tmp_path_factory, text):
     text += "${oc.env:HOME}"
     folder = save_run(tmp_path_factory.mktemp("text") / "run", workload={"path": text})
