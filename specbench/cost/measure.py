@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,11 @@ from specbench.cost.source import require_sizes
 from specbench.decode import loop
 from specbench.decode.contracts import Context, Proposer, Setup, State, Target, Verifier
 from specbench.decode.draft import Draft
+from specbench.decode.footprint import require_batch_room
 from specbench.decode.history import History
 from specbench.decode.round import Method
 from specbench.errors import InputError, require_int
+from specbench.fit import remedy_for_no_room
 from specbench.run import MAX_DRAFT_LEN, assemble
 from specbench.sampling.settings import Sampling
 from specbench.targets.transformer.model import Transformer
@@ -29,7 +31,7 @@ from specbench.targets.transformer.tuning import pass_widths, tuning_for
 SCAN = 16
 SAMPLE_S = 0.2  # a sample plays enough rounds to last about this long
 PREFILL_SAMPLES = 2
-EMPTY_TURNS = 3  # empty rounds differ by a few percent, which takes more samples to resolve
+EMPTY_TURNS = 2  # padding is a few percent, which takes more samples to resolve
 NOISY = 0.15  # of a typical point: its samples' deviation over their mean
 
 
@@ -63,7 +65,6 @@ class Cell:
     method: Method
     setup: Setup
     context: int
-    drafted: int
     rounds: int = 1
     samples: list[float] = dataclasses.field(default_factory=list)
 
@@ -127,21 +128,31 @@ def measure(
         method, setup = assemble(laid_out(rows), Filler(drafted), verifier, sampling, width - 1, [], rows)
         # A model that reads only the used part of its cache needs one compilation for all contexts.
         capacity = (contexts[-1] if block else context) + widths[-1]
-        return Cell(method, dataclasses.replace(setup, capacity=capacity), context, drafted)
+        return Cell(method, dataclasses.replace(setup, capacity=capacity), context)
 
     # The cells of a line are compared with each other, so they are timed side by side.
     full = [[cell(rows, w, w - 1, n) for w in widths] for rows in grid.batch_sizes for n in contexts]
-    empty = [[cell(rows, w, 0, contexts[0]) for w in widths] for rows in grid.batch_sizes] if narrow else []
+    # With nothing drafted, the widest program runs its narrowest pass: what it takes beyond that is padding.
+    least = [pass_widths(narrow, width)[0] for width in widths]
+    sides = [(least[-1], least[-1] - 1), (widths[-1], 0)] if least[-1] < widths[-1] else []
+    empty = [[cell(rows, *side, contexts[0]) for side in sides] for rows in grid.batch_sizes if sides]
     cells = list(itertools.chain(*full, *empty))
-    for same, *_ in _grouped(cells, lambda each: each.setup):
+    programs = [same for same, *_ in _by_program(cells)]
+    with remedy_for_no_room("Lower profile.batch_sizes, profile.contexts or profile.widths."):
+        for same in reversed(programs):  # the largest first
+            require_batch_room(same.method, same.setup, None, SCAN)
+    for same in programs:
         report(f"{model.name}: compiling batch {same.setup.rows}, width {same.setup.draft_len + 1}")
         same.time_round()
-    for group in _grouped(cells, lambda each: (each.setup, each.drafted)):
+    for group in _by_program(list(itertools.chain(*full))):
         rounds = int(np.clip(SAMPLE_S / group[0].time_round(), 2, SCAN))
         if jax.process_count() > 1:  # every host must play the same number
             rounds = int(multihost_utils.broadcast_one_to_all(np.int32(rounds)))
         for each in group:
             each.rounds = min(rounds, each.context - 1)
+    # Whole scans, as in a run: each maps its working memory anew, which in a short one looks like padding.
+    for each in itertools.chain(*empty):
+        each.rounds = min(SCAN, each.context - 1)
     for repeat in range(grid.repeats):
         report(f"{model.name}: timing {len(cells)} points, {repeat + 1} of {grid.repeats}")
         for each in itertools.chain(*full, *(line * EMPTY_TURNS for line in empty)):
@@ -157,9 +168,12 @@ def measure(
         return np.array([steady(np.array([each.samples for each in line])) for line in lines])
 
     round_s = table(full).reshape(len(grid.batch_sizes), len(contexts), -1).transpose(0, 2, 1)
-    empty_round_s = round_s[..., 0]
-    if empty:  # at width 1, an empty round is a full one
-        empty_round_s = table(empty) * round_s[:, :1, 0] / table(empty)[:, :1]
+    empty_round_s = round_s[:, np.searchsorted(widths, least), 0]
+    if empty:  # the work outside the model grows in step with the width
+        alone, padded = table(empty).T
+        padding_s = empty_round_s[:, -1] * np.maximum(padded / alone - 1, 0)
+        empty_round_s += np.outer(padding_s, np.subtract(widths, least) / (widths[-1] - least[-1]))
+
     report(f"{model.name}: timing prefill")
     return Measured(
         model.name,
@@ -182,10 +196,10 @@ def steady(samples: Float[np.ndarray, "cells turns"]) -> Float[np.ndarray, " cel
     return np.median(samples / slowdown, axis=1)
 
 
-def _grouped(cells: Sequence[Cell], key: Callable[[Cell], Hashable]) -> list[list[Cell]]:
-    groups: dict[Hashable, list[Cell]] = {}
+def _by_program(cells: Sequence[Cell]) -> list[list[Cell]]:
+    groups: dict[Setup, list[Cell]] = {}
     for each in cells:
-        groups.setdefault(key(each), []).append(each)
+        groups.setdefault(each.setup, []).append(each)
     return list(groups.values())
 
 

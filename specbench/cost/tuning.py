@@ -15,6 +15,7 @@ from specbench.cost.source import Cost
 from specbench.decode.contracts import Proposer
 from specbench.decode.requests import Request
 from specbench.errors import InputError
+from specbench.fit import remedy_for_no_room
 from specbench.ngram.store import Counting
 from specbench.proposers.capped import Capped
 from specbench.proposers.prompt_lookup import PromptLookup
@@ -26,6 +27,7 @@ REQUESTS_PER_ROW = 4  # a half is repeated until it fills the batch this many ti
 LEAST_CONVERSATIONS = 4
 # A short draft of theirs is the start of a long one, so one compiled width serves every length.
 _NESTED = (PromptLookup, Suffix, Counting)
+_SMALLER = "Lower tune.draft_lens, tune.batch_sizes or max_new_tokens, or shorten the longest prompts."
 Indices = Int[np.ndarray, " requests"]
 
 
@@ -141,7 +143,8 @@ class Tuner:
                 if rows not in replays:
                     # One capacity for all requests, and so one compilation.
                     setup = dataclasses.replace(plan.setup, rows=rows, capacity=self.longest + width + 1)
-                    rounds = Rounds.of(dataclasses.replace(plan, setup=setup).execute())
+                    with remedy_for_no_room(_SMALLER):
+                        rounds = Rounds.of(dataclasses.replace(plan, setup=setup).execute())
                     replays[rows] = dataclasses.replace(rounds, proposer=proposer, draft_len=draft_len)
                 ours, plain, _ = self.picking.bills(replays[rows], batch_size)
                 speedup = plain.decode_s / ours.decode_s

@@ -8,7 +8,7 @@ import numpy as np
 
 from specbench.decode import loop
 from specbench.decode.contracts import Memory, Setup
-from specbench.decode.round import Method, Rows
+from specbench.decode.round import Method
 from specbench.fit import amount, default_devices, fits, require_room
 
 # A round's working arrays stay far below so many bytes for each node and each thing that it is compared with.
@@ -41,7 +41,7 @@ def require_batch_room(method: Method, setup: Setup, memory: Memory, rounds: int
         (name for name in parts if 100 * parts[name] > need), key=parts.__getitem__, reverse=True
     )
     require_room(
-        f"a batch of {setup.rows:,} with room for {setup.capacity:,} tokens a row and drafts of {setup.draft_len}",
+        f"a batch of {setup.rows:,} with {setup.capacity:,} token slots a row and drafts of {setup.draft_len}",
         need,
         f"Lower {' or '.join(key for key, helps in keys.items() if helps)}, or shorten the longest prompts.",
         devices,
@@ -56,7 +56,9 @@ def compiled_bytes(method: Method, setup: Setup, memory: Memory, rounds: int) ->
         return jax.ShapeDtypeStruct((setup.rows, *more), dtype)
 
     allocate = loop.allocate.lower(method, memory, setup).compile()
-    rows: Rows = allocate.out_info
+    # Pinned to one device, the state would not match the loop's own, which would then compile again.
+    spread = any(len(each.device_set) > 1 for each in jax.tree.leaves(allocate.output_shardings))
+    rows = allocate.out_info if spread else loop.allocate.eval_shape(method, memory, setup)
     text, lengths = shaped(np.int32, setup.capacity), shaped(np.int32)
     intake = loop.Intake(shaped(bool), text, lengths, lengths, shaped(np.uint32, 2))
     programs = loop.admit.lower(method, rows, intake), loop.advance.lower(method, rows, np.int32(1), rounds)

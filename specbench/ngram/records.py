@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
+from specbench.ngram.footprint import require_combining_room
+
 MAX_NGRAM = 16
 MAX_ID = MAX_COUNT = 2**31 - 1
 SEPARATOR = -1  # between two sequences: no n-gram reaches across it
@@ -71,6 +73,7 @@ def run_numbers(starts: Int[np.ndarray, " runs"], total: int) -> Int[np.ndarray,
 
 def combine(*parts: Records) -> Records:
     """Adds up the counts of equal records. A count stops at `MAX_COUNT`."""
+    require_combining_room(parts)
     grams = np.concatenate([part.grams for part in parts], axis=1)
     if grams.shape[1] == 0:
         return parts[0]

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from specbench.decode.history import NO_TOKEN
+from specbench.ngram.footprint import require_table_room
 from specbench.ngram.records import Records, run_numbers
 from specbench.struct import Struct, static
 
@@ -66,6 +67,7 @@ class Table(Struct):
     def of(records: Sequence[Records], room: int = 1, evicts_least_recent: bool = False) -> "Table":
         """On the host. Holds all the records, in at least `room` pages."""
         filled = np.concatenate([_paged(part, len(records)) for part in records])
+        require_table_room(max(room, len(filled)), filled.shape[1] + WAYS // 2)
         pages = np.zeros((max(room, len(filled)), filled.shape[1]), np.int32)
         pages[: len(filled)] = filled
         index = _index_of(filled[:, KEY], 1 << max(len(pages) // 2 - 1, 1).bit_length())

@@ -1,12 +1,16 @@
 """Seeded random tables, and drafts for them."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 
 from specbench.errors import InputError, require_int, require_number
+from specbench.fit import require_room
 from specbench.targets.table import Table
 
 MAX_ENTRIES = 2**26
+BUILDING_BYTES = 36  # an entry, in the float64 copies that are alive at once
 
 
 def markov(
@@ -46,6 +50,8 @@ def markov_draft(
 def _random_probs(role: str, shape: tuple[int, ...], sharpness: float, zeros: float, seed: int) -> np.ndarray:
     require_number(f"{role}.sharpness", sharpness, 0, 100)
     require_number(f"{role}.zeros", zeros, 0, 1)
+    need = BUILDING_BYTES * math.prod(shape)
+    require_room(f"the {role}'s table", need, "Lower target.vocab_size or target.order.")
     # The role is part of the seed, so that a draft with its target's seed is still unrelated to it.
     rng = np.random.default_rng([require_int(f"{role}.seed", seed, 0), role == "draft"])
     logits = sharpness * rng.standard_normal(shape)

@@ -18,9 +18,7 @@ def run(job: Job) -> int:
     grid = Grid(**job.config["profile"])
     if job.replays or not job.target.is_model:
         raise InputError("task=profile times a model, not a mock or a trace; set target=hf and target.name.")
-    # The default draft is a mock, which stands for no draft here.
-    has_draft = not job.config["draft"]["_target_"].endswith(".markov_draft")
-    models = {role: getattr(job, role) for role in ("target", "draft")[: 1 + has_draft]}
+    models = {role: getattr(job, role) for role in ("target", "draft")[: 1 + job.has_draft]}
     verifier, folder = job.verifier, job.folder if jax.process_index() == 0 else None
 
     def load_for(role: str, rows: int) -> Target:
@@ -33,7 +31,8 @@ def run(job: Job) -> int:
     if folder is None:
         return 0
     environment = provenance(job) | {"temperature": job.config["sampling"]["temperature"] or 0}
-    folder.write_json("profile.json", profile_json(tables[0], tables[1] if has_draft else None, environment))
+    draft = tables[1] if job.has_draft else None
+    folder.write_json("profile.json", profile_json(tables[0], draft, environment))
     for table in tables:
         say(f"{table.name}: milliseconds a round, by tokens scored per row")
         show_table(

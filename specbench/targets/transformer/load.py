@@ -1,16 +1,25 @@
 """Builds a transformer from a Hugging Face checkpoint."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from specbench.errors import InputError, require_choice, require_int
+from specbench.fit import default_devices, require_room
 from specbench.hub import fetch
 from specbench.targets.transformer.architecture import Architecture, read_architecture
-from specbench.targets.transformer.checkpoint import INDEX_FILE, Checkpoint, read_json, weight_files
-from specbench.targets.transformer.mesh import make_placement
+from specbench.targets.transformer.checkpoint import (
+    INDEX_FILE,
+    Checkpoint,
+    read_json,
+    tensor_shapes,
+    weight_files,
+)
+from specbench.targets.transformer.mesh import Placement, make_placement
 from specbench.targets.transformer.model import Transformer
 from specbench.targets.transformer.network import Network
 from specbench.targets.transformer.tuning import Tuning, tuning_for
@@ -42,15 +51,30 @@ def load_hf(
     arch = read_architecture(config, f"config.json of {name}")
     context, placement = context_limit(max_context, arch, name), make_placement(mesh, arch, name)
     ends = _eos_ids(described.folder, config, name)
+    require_weights_room(name, arch, "bfloat16" if dtype == "auto" else dtype, placement)  # before a download
     # By commit from here on, so that every file is of one revision.
     tokenizer = load_tokenizer(name, described.revision, optional=True)
     folder = fetch(name, weight_files(described.folder, name), described.revision).folder
     checkpoint = Checkpoint(folder, name, arch)
     if dtype == "auto":
         dtype = "float32" if checkpoint.is_float32 else "bfloat16"
+    require_weights_room(name, arch, dtype, placement)
     tuning = tuning or tuning_for(jax.default_backend(), dtype, batch_size)
     network = Network(checkpoint.weights(dtype, tuning.tile, placement), arch, tuning, placement)
     return Transformer(network, name, context, weight_specs(network), ends, described.revision, tokenizer)
+
+
+def require_weights_room(name: str, arch: Architecture, dtype: str, placement: Placement) -> None:
+    """Each device holds its share along `tensor`; `data` only copies it."""
+    parameters = sum(map(math.prod, tensor_shapes(arch).values()))
+    devices = placement.mesh.devices.ravel().tolist() if placement.mesh else default_devices()
+    remedies = ["Choose a smaller model"]
+    if dtype == "float32":
+        remedies.append("set its dtype to bfloat16")
+    if jax.default_backend() != "cpu":
+        remedies.append("split it over more devices with target.mesh.tensor")
+    need = parameters * jnp.dtype(dtype).itemsize / placement.shards("heads")
+    require_room(f"the weights of {name} in {dtype}", need, f"{', or '.join(remedies)}.", devices)
 
 
 def context_limit(max_context: int | None, arch: Architecture, name: str) -> int:

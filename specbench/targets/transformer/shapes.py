@@ -13,7 +13,7 @@ from jaxtyping import Array, Key
 from specbench.errors import require_choice, require_int
 from specbench.targets.transformer.architecture import read_architecture
 from specbench.targets.transformer.linear import Linear, pack
-from specbench.targets.transformer.load import DTYPES, context_limit, weight_specs
+from specbench.targets.transformer.load import DTYPES, context_limit, require_weights_room, weight_specs
 from specbench.targets.transformer.mesh import Placement, make_placement
 from specbench.targets.transformer.model import Transformer
 from specbench.targets.transformer.network import Network
@@ -74,7 +74,9 @@ def load_random(
     arch, dtype = read_architecture(SHAPES[shape], shape), "bfloat16" if dtype == "auto" else dtype
     context, placement = context_limit(max_context, arch, shape), make_placement(mesh, arch, shape)
     tuning = tuning or tuning_for(jax.default_backend(), dtype, batch_size)
-    weights = make_weights(arch, _RandomMaker(key, dtype, tuning.tile, placement))
+    require_weights_room(shape, arch, dtype, placement)
+    # Waits, so that whatever is loaded next sees this memory as taken.
+    weights = jax.block_until_ready(make_weights(arch, _RandomMaker(key, dtype, tuning.tile, placement)))
     network = Network(weights, arch, tuning, placement)
     return Transformer(network, f"random-{shape}", context, weight_specs(network))
 
