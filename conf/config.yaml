@@ -55,14 +55,33 @@ hydra:
 
       Usage: python -m specbench [-m] [group=choice ...] [key=value ...]
 
-        python -m specbench                                   a mock pair, offline
-        python -m specbench +experiment=quickstart            a real model, plain and speculative
-        python -m specbench target=trace workload.path=logs.jsonl proposer=blend
-        python -m specbench -m proposer=suffix,blend draft_len=4,8
-        python -m specbench task=audit verifier=block         test for bias
-        python -m specbench task=cache cache.inputs=[logs.jsonl] cache.output=corpus.ngrams
+      Tasks:
+        decode   (the default) run a method on prompts, and measure it
+          python -m specbench                                   a mock pair, offline
+          python -m specbench +experiment=quickstart            a real model, plain and speculative
+          python -m specbench target=trace workload.path=logs.jsonl proposer=blend
+          python -m specbench -m proposer=suffix,blend draft_len=4,8          a sweep
+        audit    test whether a method keeps the target's distribution
+          python -m specbench task=audit verifier=block
+        cache    build an n-gram cache from text or logs
+          python -m specbench task=cache 'cache.inputs=[logs.jsonl]' cache.output=corpus.ngrams
+        profile  time a model's passes on this device
+          python -m specbench task=profile target.name=HuggingFaceTB/SmolLM2-360M-Instruct
+        tune     find the best setting for a trace and a device
+          python -m specbench task=tune workload.path=logs.jsonl cost=h100 cost.model=llama-3-8b
+        report   make tables, figures and a page from a folder of runs
+          python -m specbench task=report report.runs=results
 
-      Groups and their choices:
+      Groups:
+        target      what is decoded: a model (hf), a mock, or a recorded trace
+        proposer    what drafts tokens; draft is the model that proposer=draft_model uses
+        length      how many tokens to draft in each round
+        verifier    the rule that accepts them
+        workload    the prompts; workload.path takes your own file
+        cost        a device, for a predicted speedup
+        experiment  a ready setup, added as +experiment=NAME
+
+      Their choices:
 
       $APP_CONFIG_GROUPS
       Keys, for the choices made so far (--cfg job prints them alone):

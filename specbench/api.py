@@ -2,6 +2,7 @@
 
 from specbench.audit.run import run_audit
 from specbench.audit.verdict import Audit
+from specbench.cost import theory
 from specbench.cost.predict import predict
 from specbench.cost.profile import read_profile
 from specbench.cost.roofline import roofline
@@ -132,6 +133,7 @@ __all__ = [
     "run_decode",
     "save_figure",
     "static",
+    "theory",
     "verify_draft",
     "write_table",
 ]

@@ -43,7 +43,7 @@ def run(job: Job) -> int:
     folder = job.folder if jax.process_index() == 0 else None
     method = f"{speculative.method.proposer.name} + {verifier.name}"
     result, plain = _execute(job, speculative, method, "speculative", SAMPLES), None
-    summary = {"method": method, **result.summary, "baseline": None}
+    summary = {"method": method, "is_model": target.is_model, **result.summary, "baseline": None}
     summary |= predict(result, cost) if cost else {"predicted_speedup": None}
     if config["baseline"]:
         plain, shared = job.shared.baseline(
