@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 PAGE = "report.html"
 PREFIX = "report-"  # of every other file; no run writes one with it
 MOST_COLUMNS = 24  # of a table on the page; its files have them all
+_WIDE = 5  # inches
 _MARK = re.compile(r'<meta name="specbench-report" content="format 1; files: ([^"]*)">')
 _OWN_FILE = re.compile(rf"{PREFIX}[\w.-]+\.(png|pdf|csv|md|tex)")
 
@@ -44,6 +45,7 @@ class Exhibit:
     files: list[str]
     grid: Grid | None = None
     png: str = ""  # in base 64
+    is_wide: bool = False  # drawn for both columns of a paper
 
 
 def write_report(runs: Path, output: Path | None = None, failures: Sequence[tuple[str, str]] = ()) -> Path:
@@ -137,7 +139,8 @@ def _figures(frame: "pd.DataFrame", folder: Path, problems: list[tuple[str, str]
             title = (
                 name.replace("per_round", "a round").replace("draft_len", "draft length").replace("_", " ")
             )
-            exhibits.append(Exhibit(title.capitalize(), [f"{stem}.png", f"{stem}.pdf"], png=png))
+            files, is_wide = [f"{stem}.png", f"{stem}.pdf"], figure.get_figwidth() > _WIDE
+            exhibits.append(Exhibit(title.capitalize(), files, png=png, is_wide=is_wide))
     except Exception as error:  # one odd run must not cost a whole sweep its tables
         problems.append(("Some figures", f"{type(error).__name__}: {error}"))
         warnings.warn(f"Some figures are left out of the report: {error}", stacklevel=1)

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from specbench import InputError, load_results
 from specbench.report import figures
 from specbench.report.page import write_report
+from specbench.report.tables import show_comparison
 from tests.cli import run_cli
 from tests.results.saved_runs import save_audit, save_run
 from tests.workloads.helpers import PIECES, tiny_tokenizer
@@ -123,7 +124,7 @@ def test_the_task_needs_a_folder(runs, message):
     assert result.status == 1 and message in result.err
 
 
-def test_awkward_text_stays_text_everywhere(tmp_path, monkeypatch):
+def test_awkward_text_stays_text_everywhere(tmp_path, monkeypatch, capsys):
     whole = " ".join(AWKWARD)
     tiny_tokenizer(tmp_path / "tokenizer", None, list(dict.fromkeys([*PIECES, *string.punctuation])))
     rows = [{"prompt": f"{text} ab", "response": f"{text} ab", "category": text} for text in AWKWARD]
@@ -148,6 +149,8 @@ def test_awkward_text_stays_text_everywhere(tmp_path, monkeypatch):
     assert OmegaConf.load(tmp_path / "runs" / "first" / "config.yaml").workload.id_column == whole
     assert set(load_results(tmp_path / "runs")["workload.id_column"]) == {whole, "key"}
     assert "id_column=<script> $x_1$ & 50% [red] ${" in result.out
+    show_comparison(load_results(tmp_path / "runs").assign(label=whole))
+    assert " ".join(flat) in capsys.readouterr().out
 
     page = Page(output / "report.html")
     assert set(flat) <= {text for tag, _, text in page.texts if tag == "th"} and whole in page.text
