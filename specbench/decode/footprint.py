@@ -9,7 +9,7 @@ import numpy as np
 from specbench.decode import loop
 from specbench.decode.contracts import Memory, Setup
 from specbench.decode.round import Method
-from specbench.fit import amount, default_devices, fits, require_room
+from specbench.fit import Devices, amount, default_devices, fits, require_room
 
 # A round's working arrays stay far below so many bytes for each node and each thing that it is compared with.
 GENEROUS_BYTES = 256
@@ -18,14 +18,13 @@ GENEROUS_BYTES = 256
 def require_batch_room(method: Method, setup: Setup, memory: Memory, rounds: int) -> None:
     """A batch that is far from the limit passes on its shapes. For any other, the compiler is asked."""
     rows, nodes = loop.allocate.eval_shape(method, memory, setup), setup.draft_len + 1
-    arrays = [leaf for leaf in jax.tree.leaves(method) if isinstance(leaf, jax.Array)]
-    devices = max((leaf.sharding.device_set for leaf in arrays), key=len, default=None) or default_devices()
+    devices = devices_of(method)
     compared = setup.vocab_size * setup.has_logits + setup.capacity + nodes + rounds
-    widened = 2 * max(map(size, arrays), default=0)  # a product may copy a 16-bit matrix to float32
+    widened = 2 * max(map(size, jax.tree.leaves(method)))  # a product may copy a 16-bit matrix to float32
     if fits(4 * size(rows) + widened + GENEROUS_BYTES * setup.rows * nodes * compared, devices):
         return
 
-    jax.block_until_ready(arrays)  # so that they count as used
+    jax.block_until_ready(method)  # so that its arrays count as used
     parts = {"KV cache": size(rows.target), "proposer": size(rows.proposer), "text": size(rows.history)}
     need = size(rows) / len(devices)
     if fits(need, devices):  # or else it is not worth compiling
@@ -41,7 +40,7 @@ def require_batch_room(method: Method, setup: Setup, memory: Memory, rounds: int
         (name for name in parts if 100 * parts[name] > need), key=parts.__getitem__, reverse=True
     )
     require_room(
-        f"a batch of {setup.rows:,} with {setup.capacity:,} token slots a row and drafts of {setup.draft_len}",
+        f"a batch of {setup.rows:,} with rows of {setup.capacity:,} tokens and drafts of {setup.draft_len}",
         need,
         f"Lower {' or '.join(key for key, helps in keys.items() if helps)}, or shorten the longest prompts.",
         devices,
@@ -69,6 +68,11 @@ def compiled_bytes(method: Method, setup: Setup, memory: Memory, rounds: int) ->
         each.temp_size_in_bytes + each.output_size_in_bytes - each.alias_size_in_bytes for each in others
     )
     return state.output_size_in_bytes, max(working) + size(intake)
+
+
+def devices_of(arrays: Any) -> Devices:
+    placed = (leaf.sharding.device_set for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array))
+    return max(placed, key=len, default=None) or default_devices()
 
 
 def size(arrays: Any) -> int:

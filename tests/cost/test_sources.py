@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+from specbench.cost.measure import steady
 from specbench.cost.profile import read_profile
 from specbench.cost.roofline import roofline
 from specbench.cost.source import Held
@@ -123,6 +124,13 @@ def test_the_roofline_reads_the_weights_or_multiplies_by_them():
 def test_bad_input_stops_before_any_work(tmp_path, overrides, message):
     result = run_cli(*overrides, f"output_dir={tmp_path / 'run'}")
     assert result.status == 1 and message in result.err and not (tmp_path / "run").exists()
+
+
+def test_a_slow_spell_does_not_change_how_cells_compare():
+    # It begins in the middle of the third turn, so plain medians would have the last cell twice as slow.
+    samples = np.array([[1, 1, 1, 2, 2], [3, 3, 3, 6, 6], [5, 5, 10, 10, 10]], float)
+    cells = steady(samples)
+    assert cells / cells[0] == pytest.approx([1, 3, 5])
 
 
 def test_a_profile_is_taken_and_serves_its_own_model_only(tmp_path):
