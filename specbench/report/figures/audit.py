@@ -64,7 +64,8 @@ def _p_value(p_value: float) -> str:
 
 def _counts(audit: Row) -> tuple[Counts, Counts, str] | None:
     """Expected and observed counts, and what is counted."""
-    found: dict[str, Any] = audit.get("loop") or audit.get("audit_tokens") or {}
+    results = (audit.get(key) for key in ("loop", "audit_tokens"))
+    found: dict[str, Any] = next((each for each in results if isinstance(each, dict)), {})
     if joint := [test for test in found.get("joint", ()) if test.get("expected")]:
         expected, observed = (
             np.concatenate([test[key] for test in joint]) for key in ("expected", "observed")

@@ -95,6 +95,7 @@ def _bias_of(run: Row, audits: list[Row]) -> float | None:
 
 
 def _joined(metric: Metric, audits: list[Row]) -> Metric:
+    audits = [audit for audit in audits if not audit.get("audit.wrong")]  # a planted fault is not the rule's
     runs = [run | {_BIAS: _bias_of(run, audits)} for run in metric.runs]
     missing = sum(run[_BIAS] is None and bool(run["lossy"]) for run in runs)
     kept = [
