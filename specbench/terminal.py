@@ -1,15 +1,9 @@
-"""Terminal output in which users' text stays text."""
+"""Terminal output in which users' text stays text. rich loads on first use, to keep `--help` quick."""
 
 import contextlib
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
 _UNWRAPPED = 1000  # columns, for a log or a pipe
 
@@ -31,6 +25,11 @@ def complain(text: str) -> None:
 
 
 def show_table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, header in enumerate(headers):
         table.add_column(Text(printable(header)), justify="right" if index else "left", overflow="fold")
@@ -42,6 +41,9 @@ def show_table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 @contextlib.contextmanager
 def progress_bar(label: str, requests: int) -> Iterator[Callable[[int, int], None]]:
     """Gives an `on_progress` for `run_decode`. The bar goes to standard error."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 
 from specbench.errors import InputError
 from specbench.results.load import ran_a_model, read_runs
+from specbench.results.metrics import product_with_t_interval
 from specbench.results.saved import SavedRun
 
 if TYPE_CHECKING:
@@ -64,17 +65,10 @@ def compare_runs(a: str | Path, b: str | Path) -> "pd.DataFrame":
 
 def paired_ratio(a: Sums, b: Sums) -> dict[str, float]:
     """Student's t on the jackknife of the log ratio. A question is left out of both runs at once."""
-    from scipy import stats
-
     used = (a[:, 1] > 0) | (b[:, 1] > 0)
-    count, (first, second) = int(used.sum()), (each[:, 0].sum() / each[:, 1].sum() for each in (a, b))
-    rest_a, rest_b = (each.sum(0) - each[used] for each in (a, b))
-    half = np.nan
-    if count > 1 and (rest_a > 0).all() and (rest_b > 0).all():
-        without = np.log(rest_b[:, 0] / rest_b[:, 1]) - np.log(rest_a[:, 0] / rest_a[:, 1])
-        half = stats.t.ppf(0.975, count - 1) * np.sqrt((count - 1) * without.var())
-    ratio = second / first
-    low, high = ratio * np.exp([-half, half])
+    first, second = (each[:, 0].sum() / each[:, 1].sum() for each in (a, b))
+    ratio, interval = product_with_t_interval(np.hstack([b, a])[used].T, powers=np.array([1, -1, -1, 1]))
+    low, high = interval or (np.nan, np.nan)
     return {"a": first, "b": second, "ratio": ratio, "ratio_ci_low": low, "ratio_ci_high": high}
 
 

@@ -76,7 +76,10 @@ def json_bytes(content: dict[str, Any]) -> bytes:
 
 def config_text(config: dict[str, Any], input_hashes: dict[str, str]) -> str:
     """The content of `config.yaml`. Two runs are the same run if theirs are equal."""
-    text = CONFIG_HEADER + yaml.safe_dump(_escaped(config), sort_keys=False, allow_unicode=True)
+    text = yaml.safe_dump(_escaped(config), sort_keys=False, allow_unicode=True)
+    if "\x85" in text:  # unescaped, YAML reads this line break back as a space
+        text = yaml.safe_dump(_escaped(config), sort_keys=False)
+    text = CONFIG_HEADER + text
     return text + "".join(f"# {key} had the SHA-256 {digest}\n" for key, digest in input_hashes.items())
 
 
