@@ -29,8 +29,7 @@ def plot_acceptance_by_position(frame: "pd.DataFrame", *, ax: "Axes | None" = No
 
     def points(run: Row, tally: _Tally | None) -> Iterator[tuple[int, Estimate]]:
         for depth, share in enumerate(run["acceptance_by_position"], 1):
-            ends = tally and share_interval(tally.accepted[:, depth:].sum(1), tally.drafted[:, depth:].sum(1))
-            yield depth, Estimate(share, ends)
+            yield depth, Estimate(share, tally.at_least(depth) if tally else None)
 
     everything, notes = _drafting_series(frame)
     lines = [
@@ -52,10 +51,7 @@ def plot_accepted_lengths(frame: "pd.DataFrame", *, ax: "Axes | None" = None) ->
         at_least = [run["rounds"], *run["accepted_by_position"], *[0] * (longest + 1)]
         for length in range(longest + 1):
             share = (at_least[length] - at_least[length + 1]) / run["rounds"]
-            ends = tally and share_interval(
-                tally.accepted[:, length : length + 1].sum(1), tally.accepted.sum(1)
-            )
-            yield length, Estimate(share, ends)
+            yield length, Estimate(share, tally.exactly(length) if tally else None)
 
     everything, notes = _drafting_series(frame)
     lines = []
@@ -94,6 +90,12 @@ class _Tally:
 
     drafted: Counts
     accepted: Counts
+
+    def at_least(self, depth: int) -> tuple[float, float] | None:
+        return share_interval(self.accepted[:, depth:].sum(1), self.drafted[:, depth:].sum(1))
+
+    def exactly(self, length: int) -> tuple[float, float] | None:
+        return share_interval(self.accepted[:, length : length + 1].sum(1), self.accepted.sum(1))
 
     @staticmethod
     def of(run: Row, notes: list[str]) -> "_Tally | None":

@@ -36,7 +36,8 @@ class Canvas:
         if ax is not None and not isinstance(ax, Axes):
             raise InputError(f"ax is a {type(ax).__name__}; give one matplotlib Axes, or leave it out.")
         self.own = ax is None
-        self.ax: Any = ax or Figure((width, height), layout="constrained").subplots()
+        axes: Any = ax or Figure((width, height), layout="constrained").subplots()
+        self.ax = axes
         self.entries: list[tuple[Any, str]] = []
         self.notes: list[str] = []
         if self.own:

@@ -73,7 +73,7 @@ def plot_heat_map(
         text = _cell(each, (row, column) in lossy)
         canvas.ax.text(column, row, text, ha="center", va="center", color=ink, fontsize=size, **PLAIN)
     methods = {f"{run['proposer']} + {run['verifier']}" for run in chosen.runs}
-    notes = [f"{shorten(*methods, 80)}."] if len(methods) == 1 else []
+    notes = [f"{shorten(min(methods), 80)}."] if len(methods) == 1 else []
     if "draft_len" in varying(settings) and "draft_len" not in (x, y):
         notes.append("The proposers differ in draft_len.")
     notes += [*describe(cells.values(), "± gives"), *["* Lossy."] * bool(lossy), *chosen.notes]

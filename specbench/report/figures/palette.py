@@ -24,6 +24,7 @@ GREY = "#999999"
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
 _DASHES = ("-", (0, (4, 1.5)), (0, (5, 1.2, 1, 1.2)), (0, (2, 1)), (0, (8, 2)))
 _SHADE, _MOST_SHADE = 0.45, 0.6  # the share of white or black mixed in: at each step, and at most
+_CLEAR_SHADES = 4  # more are too alike, and get markers of their own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +81,8 @@ def told_apart(looks: Sequence[Look]) -> list[Look]:
     for place, look in enumerate(looks):
         turn, turns = colours[:place].count(look.colour), colours.count(look.colour)
         colour = _shaded(look.colour, turn * min(_SHADE, _MOST_SHADE / max(1, turns - 1)))
-        result.append(dataclasses.replace(look, colour=colour, dashes=_DASHES[turn % len(_DASHES)]))
+        marker = MARKERS[(MARKERS.index(look.marker) + turn * (turns > _CLEAR_SHADES)) % len(MARKERS)]
+        result.append(Look(colour, marker, _DASHES[turn % len(_DASHES)], look.lossy))
     return result
 
 

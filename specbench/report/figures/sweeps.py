@@ -82,7 +82,7 @@ def _lines(frame: "pd.DataFrame", metric: str | None, key: str) -> tuple[Metric,
 def _finish(canvas: Canvas, metric: Metric, lines: list[Line], notes: list[str]) -> "Axes":
     places = sorted({place for _, points in lines for place in points})
     positions = canvas.ax.xaxis.get_transform().transform(np.array(places, float))
-    ticks, last = [], -np.inf
+    ticks, last = list[int](), -np.inf
     for place, position in zip(places, positions, strict=True):
         if position - last >= np.ptp(positions) / (1.6 * _MOST_TICKS):
             ticks, last = [*ticks, place], position

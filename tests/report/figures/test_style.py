@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from specbench import InputError, plot_accepted_lengths, plot_by_task, plot_heat_map, save_figure
-from specbench.report.figures.palette import COLOURS, PROPOSERS, VERIFIERS, Look, look_of
+from specbench.report.figures.palette import COLOURS, PROPOSERS, VERIFIERS, Look, look_of, told_apart
 from specbench.report.figures.text import drawable
 from tests.report.figures.helpers import decode, frame, legend, ticks
 
@@ -30,6 +30,7 @@ def test_users_text_stays_text_inside_the_figure(tmp_path):
     assert legend(bars)[:4] == shown and ticks(bars)[:3] == ODD[:3] and len(set(ticks(bars))) == 7
     for ax in (bars, cells):
         save_figure(ax, tmp_path / "odd")
+        ax.figure.draw_without_rendering()
         drawn, (width, height) = ax.figure.get_tightbbox(), ax.figure.get_size_inches()
         assert drawn.x0 >= 0 and drawn.y0 >= 0 and drawn.x1 <= width and drawn.y1 <= height
         assert ax.get_position().width > 0.3
@@ -75,6 +76,12 @@ def test_a_method_keeps_a_look_of_its_own():
         return ax.patches[-1].get_facecolor()
 
     assert last_colour("draft_model") == last_colour("draft_model", "suffix") != last_colour("suffix")
+
+
+def test_one_method_under_many_settings_can_be_told_apart():
+    looks = told_apart([look_of("suffix")] * 6)
+    assert looks[0] == look_of("suffix")
+    assert len({look.colour for look in looks}) == len({look.marker for look in looks}) == 6
 
 
 def test_importing_the_api_loads_neither_matplotlib_nor_pandas():
