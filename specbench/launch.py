@@ -120,6 +120,7 @@ def _choices() -> dict[str, str]:
 
 
 def _run_task(job: "Job", sweep_name: str | None) -> int:
+    from specbench.fit import out_of_memory
     from specbench.results.tracking import check_tracking, track_run
     from specbench.runtime import configure_jax, profiler_trace
 
@@ -127,7 +128,12 @@ def _run_task(job: "Job", sweep_name: str | None) -> int:
     check_tracking(config["wandb"])
     configure_jax(config)
     with job, profiler_trace(config["profiler_dir"]):
-        status = importlib.import_module(f"specbench.tasks.{config['task']}").run(job)
+        try:
+            status = importlib.import_module(f"specbench.tasks.{config['task']}").run(job)
+        except Exception as error:
+            if message := out_of_memory(error):
+                raise InputError(message) from error
+            raise
     if "folder" in vars(job) and job.folder.is_finished:
         track_run(job.folder.path, config["wandb"], sweep_name)
     return status

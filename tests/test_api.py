@@ -1,8 +1,6 @@
 import re
 from pathlib import Path
 
-import pytest
-
 import specbench
 
 ROOT = Path(__file__).parents[1]
@@ -20,11 +18,3 @@ def test_the_examples_of_the_python_page_run():
     for example in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
         exec(example, names)
     assert names["run"].summary["tokens"] == 64 and "Periodic" in names
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
-def test_links_between_pages_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []

@@ -162,3 +162,12 @@ def test_no_sweep_job_or_recorded_repeat_reads_its_own_answer_from_a_memory(tmp_
 
 def test_a_draft_that_nothing_uses_is_pointed_out():
     assert "does not use the draft" in run_cli(*SHORT, "draft=table").err
+
+
+def too_large():
+    raise MemoryError
+
+
+def test_an_allocation_that_fails_gets_a_message():
+    result = run_cli("verifier._target_=tests.tasks.test_decode.too_large")
+    assert result.status == 1 and "Out of memory. Lower batch_size" in result.err
