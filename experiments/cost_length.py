@@ -47,11 +47,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("profile")
     parser.add_argument("--output", type=Path, default=Path("results/published/cost_length.csv"))
+    parser.add_argument("--seed", type=int, default=0, help="of the texts")
     options = parser.parse_args()
     cost, rows = read_profile(options.profile), []
     longest = int(cost.target.widths[-1]) - 1
     for write in (repetitive, nothing_to_copy):
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(options.seed)
         texts = [write(random) for _ in range(REQUESTS)]
         requests = [Request(text[:PROMPT], n, response_ids=text[PROMPT:]) for n, text in enumerate(texts)]
 

@@ -5,8 +5,10 @@ decode of built-in prompts, between two plain runs. The table and the plot are s
 """
 
 import argparse
+import csv
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output", type=Path, default=Path("results/published"))
     parser.add_argument("--profile", type=Path, help="use this profile instead of taking one")
+    parser.add_argument("--measured", type=Path, help="keep this table's times, and only predict again")
     return parser.parse_args()
 
 
@@ -90,13 +93,27 @@ def main() -> None:
         sizes = {"draft_len": draft_len, "max_new_tokens": tokens, "batch_size": batch_size}
         return plan_decode(target, prompts[:count], proposers.get(name), **sizes).execute()
 
+    def timed(batch_size: int) -> Iterator[tuple[Run, list[float]]]:
+        before = decode(batch_size)
+        for setting in SETTINGS:
+            run, after = decode(batch_size, *setting), decode(batch_size)
+            speedup = (token_s(before) + token_s(after)) / 2 / token_s(run)
+            yield run, [speedup, run.clock.decode_s, after.clock.decode_s]
+            before = after
+
+    def timed_earlier(batch_size: int) -> Iterator[tuple[Run, list[float]]]:
+        for setting in SETTINGS:
+            row = earlier[setting[0], str(setting[1]), str(batch_size)]
+            times = [float(row[key]) for key in ("speedup", "decode_s", "plain_decode_s")]
+            yield decode(batch_size, *setting), times
+
+    table = csv.DictReader(options.measured.read_text().splitlines()) if options.measured else ()
+    earlier = {(row["proposer"], row["draft_len"], row["batch_size"]): row for row in table}
     rows: list[dict[str, Any]] = []
     for batch_size in WORK:
-        before = decode(batch_size)
-        for name, draft_len in SETTINGS:
-            run, after = decode(batch_size, name, draft_len), decode(batch_size)
-            speedup = (token_s(before) + token_s(after)) / 2 / token_s(run)
-            prediction, before = predict(run, cost), after
+        runs = (timed_earlier if earlier else timed)(batch_size)
+        for (name, draft_len), (run, (speedup, decode_s, plain_decode_s)) in zip(SETTINGS, runs, strict=True):
+            prediction = predict(run, cost)
             rows.append(
                 {
                     "proposer": name,
@@ -106,9 +123,9 @@ def main() -> None:
                     "speedup": speedup,
                     "predicted_speedup": prediction["predicted_speedup"],
                     "error": prediction["predicted_speedup"] / speedup - 1,
-                    "decode_s": run.clock.decode_s,
+                    "decode_s": decode_s,
                     "predicted_decode_s": prediction["predicted_decode_s"],
-                    "plain_decode_s": after.clock.decode_s,
+                    "plain_decode_s": plain_decode_s,
                     "predicted_plain_decode_s": prediction["predicted_plain_decode_s"],
                 }
             )

@@ -61,7 +61,8 @@ def compiled_bytes(method: Method, setup: Setup, memory: Memory, rounds: int) ->
     text, lengths = shaped(np.int32, setup.capacity), shaped(np.int32)
     intake = loop.Intake(shaped(bool), text, lengths, lengths, shaped(np.uint32, 2))
     programs = loop.admit.lower(method, rows, intake), loop.advance.lower(method, rows, np.int32(1), rounds)
-    state, *others = (each.memory_analysis() for each in (allocate, *(p.compile() for p in programs)))
+    plans: list[Any] = [each.memory_analysis() for each in (allocate, *(p.compile() for p in programs))]
+    state, *others = plans
     if state is None:  # a backend that does not say
         return 0, 0
     working = (
