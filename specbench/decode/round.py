@@ -12,6 +12,7 @@ from specbench.decode.draft import Draft, Tree, pick
 from specbench.decode.history import History
 from specbench.sampling.controls import Controls
 from specbench.sampling.draws import draw_token, fold_in, invert_cdf, uniforms
+from specbench.sampling.peaks import block_peaks, top_token
 from specbench.struct import Struct, static
 
 
@@ -135,10 +136,11 @@ def verify(
 
     with jax.named_scope("shape"):
         shaped = sampling.shape(scores.logits, history, draft)
-        row_faults = checks.logit_faults(shaped)
+        peaks = block_peaks(shaped)
+        row_faults = checks.logit_faults(peaks)
     with jax.named_scope("verify"):
         if sampling.deterministic and (verifier.lossless or verifier.matches_when_greedy):
-            verdict = _match_tokens(draft, shaped.argmax(-1).astype(jnp.int32))
+            verdict = _match_tokens(draft, top_token(shaped, peaks))
         else:
             if sampling.deterministic:
                 target_probs = jax.nn.one_hot(shaped.argmax(-1), shaped.shape[-1], dtype=shaped.dtype)
