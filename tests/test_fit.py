@@ -12,6 +12,7 @@ import pytest
 from specbench import fit
 from specbench.cost.measure import Grid, measure
 from specbench.decode import footprint, loop
+from specbench.decode.rescore import rescore
 from specbench.errors import InputError
 from specbench.ngram.cache import NgramCache
 from specbench.ngram.records import Records, combine
@@ -95,9 +96,13 @@ def test_tuning_names_its_own_keys(free, tmp_path):
 
 
 def test_an_audit_is_refused(free, tmp_path):
+    free(GB)
+    result = run_cli("task=audit", "audit.samples=100000000", f"output_dir={tmp_path}")
+    assert result.status == 1 and "Lower audit.samples" in result.err
+    target = tiny_target()
     free(10**4)
-    result = run_cli("task=audit", "audit.exact=false", f"output_dir={tmp_path}")
-    assert result.status == 1 and "Not enough memory" in result.err
+    with pytest.raises(InputError, match="scoring a text"):
+        next(rescore(target, np.array([1]), np.array([2])))
 
 
 def test_a_cache_is_refused_by_what_it_counts_and_not_by_its_capacity(free):

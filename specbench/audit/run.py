@@ -22,6 +22,7 @@ from specbench.decode.foreign import adopt
 from specbench.decode.requests import Request
 from specbench.decode.round import Method
 from specbench.errors import InputError, require_flag, require_int, require_number
+from specbench.fit import require_room
 from specbench.proposers.draft_model import DraftModel
 from specbench.run import assemble, checked_requests, default_temperature, plan_decode
 from specbench.sampling.settings import Sampling
@@ -32,6 +33,7 @@ SAMPLES, QUICK_SAMPLES = 1_500_000, 20_000
 FALSE_ALARM = 0.001
 # Logit tolerances: for a model run in 16 bits, a table's small logits rounded to 16 bits, and float32.
 MODEL_TOLERANCE, TABLE_TOLERANCE, FLOAT32_TOLERANCE = 0.75, 0.05, 0.01
+_SAMPLE_BYTES = 90  # a response, and the arrays that sort it
 _FULL_SPEED_VOCAB = 32  # beyond this, the default sample shrinks so that the time stays the same
 _MOST_TEXTS = 2**17  # in the exact test of a configured pair
 REPLAY_REFUSED = (
@@ -112,6 +114,7 @@ def run_audit(
     if mock and prompts is None:
         count = samples or int(np.clip(SAMPLES * _FULL_SPEED_VOCAB / mock.vocab_size, 1000, SAMPLES))
         sizes = LoopSizes.of(count, method.draft_len, target.max_context, reference.greedy)
+        require_room(f"{count:,} samples", _SAMPLE_BYTES * sizes.samples, "Lower audit.samples.")
         memory = method.proposer.load_memory(setup)
         results = exact_test(rule, cases) if exact else []
         with progress(subject, sizes.samples + sizes.long_samples) as tell:

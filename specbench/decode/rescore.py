@@ -9,8 +9,10 @@ from jaxtyping import Array, Float
 
 from specbench.decode.contracts import Arrivals, Setup, State, Target
 from specbench.decode.draft import Tree
+from specbench.decode.footprint import devices_of, size
 from specbench.decode.history import NO_TOKEN, History
 from specbench.decode.requests import Tokens
+from specbench.fit import require_room
 
 CHUNK = 32
 
@@ -32,7 +34,11 @@ def rescore(
         tokens[0, :length] = text[:length]
         return History(*jax.device_put((tokens, np.int32([length]), np.int32([start]))))  # type: ignore[arg-type]
 
-    state = _prefill(target, history_of(start), Setup(1, slots, CHUNK - 1, target.vocab_size))
+    arguments = target, history_of(start), Setup(1, slots, CHUNK - 1, target.vocab_size)
+    devices, remedy = devices_of(target), "Shorten the longest texts, or leave them out."
+    need = size(_prefill.eval_shape(*arguments)) / len(devices)
+    require_room(f"scoring a text in {slots:,} slots", need, remedy, devices)
+    state = _prefill(*arguments)
     for length in range(start, len(text), CHUNK):
         history, wanted = history_of(length), text[length : length + CHUNK]
         above = np.zeros((1, CHUNK - 1), np.int32)
