@@ -21,11 +21,11 @@ from specbench.cost.predict import predict
 from specbench.cost.profile import profile_json, read_profile
 from specbench.decode.contracts import Target
 from specbench.decode.requests import Request
+from specbench.files import atomic_write
 from specbench.proposers.draft_model import DraftModel
 from specbench.proposers.ngram_cache import NgramCacheProposer
 from specbench.proposers.prompt_lookup import PromptLookup
 from specbench.provenance import environment
-from specbench.results.files import atomic_write
 from specbench.run import Run, plan_decode
 from specbench.runtime import use_compilation_cache
 from specbench.targets.transformer.load import load_hf

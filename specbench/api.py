@@ -17,6 +17,7 @@ from specbench.decode.contracts import (
     Setup,
     Target,
     Verifier,
+    Vocabulary,
 )
 from specbench.decode.draft import Draft, Tree
 from specbench.decode.history import History
@@ -49,6 +50,7 @@ from specbench.report.tables import audit_table, category_table, comparison_tabl
 from specbench.results.compare import compare_runs
 from specbench.results.load import load_results, load_rounds
 from specbench.run import Run, run_decode
+from specbench.sampling.controls import Controls
 from specbench.sampling.settings import Sampling
 from specbench.struct import Struct, static
 from specbench.targets.markov import markov, markov_draft
@@ -73,6 +75,7 @@ __all__ = [
     "Cascade",
     "Confidence",
     "Context",
+    "Controls",
     "CostLength",
     "Draft",
     "DraftModel",
@@ -105,6 +108,7 @@ __all__ = [
     "Tree",
     "Typical",
     "Verifier",
+    "Vocabulary",
     "accept_or_reject",
     "audit_table",
     "category_table",

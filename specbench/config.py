@@ -1,17 +1,15 @@
 """Checks a composed config, and builds the objects that its `_target_` keys name."""
 
-import contextlib
 import difflib
-import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.utils import get_object
 
 from specbench.errors import InputError, require_choice
+from specbench.files import file_sha256
 
 _PACKAGE = Path(__file__).resolve().parent
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -21,15 +19,28 @@ UNSET = "???"
 Config = dict[str, Any]
 
 
-def check_keys(config: Config) -> None:
-    """Hydra takes any key that is added with `+`, and nothing would read it."""
-    known: Config = {
-        "workload": _read(CONF_DIR / "workload" / "default.yaml"),
-        "cost": _read(CONF_DIR / "cost" / "none.yaml"),
-    }
+def with_later_keys(config: Config) -> Config:
+    """A saved config, with the defaults of any keys that were added after it was written."""
+    for key, default in _defaults(config).items():
+        if isinstance(default, dict) and isinstance(config.get(key), dict):
+            config = config | {key: default | config[key]}
+        elif key not in (*config, "defaults", "hydra"):
+            config = config | {key: default}
+    return config
+
+
+def _defaults(config: Config) -> Config:
+    """Of every key that the config's task takes, but for the components'."""
     tasks = {path.stem: path for path in sorted((CONF_DIR / "task").glob("*.yaml"))}
     require_choice("task", config.get("task"), tuple(tasks))
-    known = _read(CONF_DIR / "config.yaml") | _read(tasks[config["task"]]) | known
+    groups = {"workload": "default.yaml", "cost": "none.yaml"}
+    sections = {group: _read(CONF_DIR / group / name) for group, name in groups.items()}
+    return _read(CONF_DIR / "config.yaml") | _read(tasks[config["task"]]) | sections
+
+
+def check_keys(config: Config) -> None:
+    """Hydra takes any key that is added with `+`, and nothing would read it."""
+    known = _defaults(config)
     _check_names("", config, [*known, *COMPONENTS])
     for key, value in config.items():
         if key in COMPONENTS and not _is_component(value):
@@ -54,19 +65,13 @@ def named_files(config: Config, prefix: str = "") -> Iterator[tuple[str, Path]]:
 
 
 def file_hashes(config: Config) -> dict[str, str]:
-    hashes = {}
-    for key, path in named_files(config):
-        with contextlib.suppress(OSError):
-            if path.is_file():
-                with path.open("rb") as file:
-                    hashes[key] = hashlib.file_digest(file, "sha256").hexdigest()
-    return hashes
+    return {key: digest for key, path in named_files(config) if (digest := file_sha256(path))}
 
 
 def unshaping_defaults() -> Config:
     """The keys that say where results go rather than what they are, which a saved config leaves unset."""
     defaults = _read(CONF_DIR / "config.yaml")
-    return {key: defaults[key] for key in ("output_dir", "wandb") if key in defaults}
+    return {key: defaults[key] for key in ("output_dir", "wandb")}
 
 
 def build(key: str, node: Config, offered: Mapping[str, Callable[[], Any]]) -> Any:
@@ -97,6 +102,8 @@ def _is_component(value: Any) -> bool:
 
 
 def _locate(key: str, node: Config) -> Callable[..., Any]:
+    from hydra.utils import get_object  # the library reads this module too, and has no use for Hydra
+
     try:
         factory = get_object(str(node["_target_"]))
     except (ImportError, ValueError) as error:

@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from specbench.config import Config, check_keys
+from specbench.config import CONF_DIR, Config, check_keys, with_later_keys
 from specbench.errors import BAD_INPUT, BROKEN_CLAIM, InputError
 from specbench.results.folder import RunFolder, new_folder
 from specbench.sweep import Note, Sweep
@@ -110,8 +110,22 @@ def _run_unless_finished(config: Config, sweep: Sweep, shared: "Shared") -> tupl
 
 def _checked(composed: DictConfig) -> Config:
     config: Any = OmegaConf.to_container(composed, resolve=True)
+    _refuse_hidden_presets()
+    if not _choices():  # not composed of presets, so saved by a run
+        config = with_later_keys(config)
     check_keys(config)
     return config
+
+
+def _refuse_hidden_presets() -> None:
+    """Hydra silently prefers a built-in preset to a user's file of the same name."""
+    sources = HydraConfig.get().runtime.config_sources
+    first, *others = (Path(source.path) for source in sources if source.schema == "file")
+    for group, name in _choices().items():
+        preset = Path(group.partition("@")[0], f"{name}.yaml")
+        for hidden in (folder / preset for folder in others if first == CONF_DIR):
+            if hidden.is_file() and (first / preset).is_file() and not hidden.samefile(first / preset):
+                raise InputError(f"{hidden} would be ignored, since a built-in has its name; rename it.")
 
 
 def _choices() -> dict[str, str]:

@@ -113,14 +113,20 @@ def run_decode(
     verifier: Verifier | None = None,
     sampling: Sampling | None = None,
     *,
+    draft_len: int | None = None,
+    max_new_tokens: int | None = None,
+    eos_ids: Sequence[int] | None = None,
+    batch_size: int = 1,
+    repeats: int = 1,
+    seed: int = 0,
     on_progress: Callable[[int, int], None] | None = None,
-    **options: Any,
 ) -> Run:
     """Decodes `prompts`, which are lists of token ids or `Request`s. With no proposer it decodes plainly.
 
-    The options are `draft_len`, `max_new_tokens`, `eos_ids`, `batch_size`, `repeats` and `seed`, and mean
-    what the config keys do. `on_progress` is told of newly finished requests and of new tokens.
+    The options mean what the config keys do. `on_progress` is told of newly finished requests and new tokens.
     """
+    options: dict[str, Any] = {"draft_len": draft_len, "max_new_tokens": max_new_tokens, "eos_ids": eos_ids}
+    options |= {"batch_size": batch_size, "repeats": repeats, "seed": seed}
     return plan_decode(target, prompts, proposer, verifier, sampling, **options).execute(on_progress)
 
 

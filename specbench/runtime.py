@@ -1,13 +1,13 @@
 """Process-wide JAX settings of the command line: the compilation cache, several hosts, the profiler."""
 
 import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from specbench.errors import InputError, require_flag, require_int
+from specbench.files import cache_folder
 
 
 def configure_jax(config: dict[str, Any]) -> None:
@@ -21,8 +21,7 @@ def configure_jax(config: dict[str, Any]) -> None:
 def use_compilation_cache() -> None:
     """Keeps compiled programs on disk, unless JAX has been told where already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(root / "specbench" / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

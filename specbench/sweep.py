@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from specbench.errors import BAD_INPUT, InputError
-from specbench.results.files import atomic_write
+from specbench.files import atomic_write
 from specbench.results.folder import RunFolder
 from specbench.terminal import complain, say
 

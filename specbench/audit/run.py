@@ -127,7 +127,7 @@ def run_audit(
     options |= {"batch_size": batch_size, "repeats": repeats, "seed": seed}
     plan = plan_decode(target, prompts, proposer, verifier, sampling, **options)
     results = exact_test(rule, cases) if exact else []
-    turns = sum(1 + (request.later.turns if request.later else 0) for request in plan.requests)
+    turns = sum(request.turns for request in plan.requests)
     with progress(subject, repeats * turns) as tell:
         run = plan.execute(tell)
     written = [dataclasses.replace(each.request, response_ids=each.response_ids) for each in run.generations]

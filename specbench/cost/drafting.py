@@ -8,7 +8,6 @@ from specbench.cost.source import Cost, Held, Numbers
 from specbench.decode.contracts import Proposer
 from specbench.proposers.combinator import Combinator
 from specbench.proposers.draft_model import DraftModel
-from specbench.proposers.tree_shape import TreeShape
 
 
 def leaves(proposer: Proposer) -> Iterator[Proposer]:
@@ -53,12 +52,8 @@ def drafting_s(
     if len(models) < len(list(leaves(proposer))):
         seconds += cost.lookup_s + (0 if models else cost.lookup_level_s * levels)
     for model in models:
-        shape, price = _shape(model, draft_len), cost.draft_model
+        shape, price = model.tree_shape(draft_len), cost.draft_model
         seconds += price.pass_s(rows, draft_len + 1, lag, held)
         for above, tokens in enumerate(np.diff(shape.starts)[:-1], 1):
             seconds += (levels > above) * price.pass_s(rows, shape.widest_scored, tokens, held)
     return seconds
-
-
-def _shape(model: DraftModel, draft_len: int) -> TreeShape:
-    return TreeShape.of(model.branching or [1] * draft_len, draft_len)

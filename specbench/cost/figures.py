@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from specbench.cost import theory
+from specbench.files import atomic_write
 from specbench.report.figures.canvas import INK, Canvas, save_figure
 from specbench.report.figures.palette import look_of, numbered
-from specbench.results.files import atomic_write
 
 Rows = Sequence[dict[str, Any]]
 

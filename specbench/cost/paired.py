@@ -72,9 +72,7 @@ def compare_verifiers(
     **options: Any,
 ) -> dict[str, Any]:
     """The second's gain over the first, which drives the loop. Lengths up to `width` share a compilation."""
-    turns = len(prompts) + sum(
-        each.later.turns for each in prompts if isinstance(each, Request) and each.later
-    )
+    turns = sum(each.turns if isinstance(each, Request) else 1 for each in prompts)
     comparing = Comparing(proposer, draft_len, verifiers, None, turns)
     plan = plan_decode(
         target, prompts, comparing, verifiers[0], sampling, draft_len=width or draft_len, **options

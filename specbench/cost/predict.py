@@ -208,9 +208,8 @@ def predict(run: Run, cost: Cost) -> dict[str, Any]:
         for phase in ("decode_s", "prefill_s")
     }
     # Repeats of a deterministic run are copies, not new evidence.
-    sampled = run.method.target.has_logits and run.method.sampling.temperature is not None
     units = [
-        line if sampled else id(each.request) if each.request.turn == 0 else None
+        line if run.method.is_sampled else id(each.request) if each.request.turn == 0 else None
         for line, each in enumerate(run.generations)
     ]
     return {

@@ -1,7 +1,6 @@
 """Measured times: their file, and what lies between the measured points."""
 
 import dataclasses
-import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from jaxtyping import Float, Int
 from specbench.cost.source import Cost, Held, ModelCost, Numbers
 from specbench.decode.contracts import Target
 from specbench.errors import InputError
+from specbench.small_json import read_small_json
 from specbench.targets.transformer.tuning import pass_widths
 
 FORMAT, FORMAT_VERSION = "specbench-profile", 1
@@ -145,14 +145,11 @@ def read_profile(path: str | Path) -> Cost:
     """From the file that `task=profile` wrote, or from its folder."""
     file = Path(str(path)).expanduser()
     where = f"The profile {path}"
-    try:
-        content = json.loads((file / "profile.json" if file.is_dir() else file).read_bytes())
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the profile {path} ({error.strerror}); set cost.profile to a profile.json."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not JSON ({error}). {_AGAIN}") from error
+    content = read_small_json(
+        file / "profile.json" if file.is_dir() else file,
+        f"the profile {path}",
+        "set cost.profile to a whole profile.json from task=profile",
+    )
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise InputError(f"{path} is not a profile; set cost.profile to the profile.json of task=profile.")
     if content.get("format_version") != FORMAT_VERSION:

@@ -35,6 +35,11 @@ class Method(Struct):
     draft_len: int = static()
     records_drafts: bool = static(default=False)
 
+    @property
+    def is_sampled(self) -> bool:
+        """Otherwise a repeat of a request is a copy of it."""
+        return self.target.has_logits and self.sampling.temperature is not None
+
 
 class Rows(Struct):
     """All that changes."""

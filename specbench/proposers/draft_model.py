@@ -81,7 +81,7 @@ class DraftModel(Proposer):
         return self
 
     def init(self, setup: Setup, memory: Memory) -> Drafter:
-        shape = self._shape(setup.draft_len)
+        shape = self.tree_shape(setup.draft_len)
         slots = len(shape.parents)
         # Room for a prefix of up to `draft_len` tokens beside the tree.
         roomy = dataclasses.replace(setup, draft_len=setup.draft_len + slots, capacity=setup.capacity + slots)
@@ -97,7 +97,7 @@ class DraftModel(Proposer):
         )
 
     def propose(self, state: Drafter, context: Context) -> tuple[Draft, Drafter]:
-        history, shape = context.history, self._shape(context.draft_len)
+        history, shape = context.history, self.tree_shape(context.draft_len)
         if self.model.max_context is not None:
             context = context.replace(
                 limit=jnp.where(history.length < self.model.max_context, context.limit, 0)
@@ -158,7 +158,7 @@ class DraftModel(Proposer):
             model=self.model.keep(state.model, tree.path_to(node), count), held=state.held + count
         )
 
-    def _shape(self, draft_len: int) -> TreeShape:
+    def tree_shape(self, draft_len: int) -> TreeShape:
         return TreeShape.of(self.branching or [1] * draft_len, draft_len)
 
     def _samples(self, context: Context) -> bool:

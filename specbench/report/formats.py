@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specbench.errors import InputError
+from specbench.files import atomic_write
 from specbench.report.cells import GAP, Cell, Grid, columns_of, is_missing, is_number
-from specbench.results.files import atomic_write
 from specbench.terminal import printable
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specbench.errors import InputError
+from specbench.files import atomic_write
 from specbench.report.cells import Grid
 from specbench.report.facts import gathered, provenance_facts
 from specbench.report.formats import write_table
@@ -22,7 +23,6 @@ from specbench.report.tables import (
     marked_label,
     records,
 )
-from specbench.results.files import atomic_write
 from specbench.results.load import Runs, leaves, read_runs, results_frame
 from specbench.terminal import printable
 

@@ -100,7 +100,7 @@ def comparison_notes(frame: "pd.DataFrame") -> list[str]:
         f"Predicted speedups are not measured; they come from: {'; '.join(costs)}.": bool(costs),
         "These runs did not all read the same workload.": len(workloads) > 1,
         "These runs were not all timed on the same kind of machine.": len(machines) > 1,
-        "Some over-long prompts were skipped or truncated; each run's summary.json counts them.": any(
+        "Some prompts were skipped or truncated; each run's summary.json counts them.": any(
             run.get("skipped") or run.get("truncated") for run in runs
         ),
     }

@@ -77,6 +77,7 @@ def show_summary(summary: dict[str, Any], is_model: bool) -> None:
         say(f"Request {place['request']} parts from plain decoding at output token {place['position']}{gap}.")
     if len(parted) > SHOWN_DIVERGENCES:
         say(f"summary.json lists {len(parted) - SHOWN_DIVERGENCES} more such places.")
-    for fate in ("skipped", "truncated"):
-        if summary[fate]:
-            say(f"{summary[fate]} over-long prompts were {fate}.")
+    if summary["skipped"]:
+        say(f"{summary['skipped']} over-long prompts or broken rows were skipped.")
+    if summary["truncated"]:
+        say(f"{summary['truncated']} over-long prompts were truncated.")

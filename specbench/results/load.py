@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 Runs = dict[str, SavedRun]  # by the folder's name, relative to the one that was searched
 Unread = dict[str, str]  # such a name, and why the run was left out
 _RUN_FILES = {"summary.json", "audit.json", "steps.parquet", "generations.jsonl"}
-_MODEL_LOADERS = "specbench.targets.transformer."
 _FIRST = ("run", "label", "path", "task", "proposer", "verifier", "target", "draft", "length", "is_model")
 # Every frame has these, so that code need not ask which kinds of run it holds.
 _NUMBERS = (
@@ -161,8 +160,7 @@ def _row(run: SavedRun, settings: dict[str, Any]) -> dict[str, Any]:
 
 def ran_a_model(run: SavedRun) -> bool:
     """Otherwise its times are the simulation's."""
-    stated = run.summary.get("is_model")
-    return run.config["target"]["_target_"].startswith(_MODEL_LOADERS) if stated is None else bool(stated)
+    return bool(run.summary.get("is_model"))
 
 
 def _column(values: Sequence[Any], is_number: bool = False) -> "pd.Series":

@@ -66,8 +66,7 @@ class Totals:
 
         self.rounds, self.tokens = per_request(None), per_request(steps["emitted"])
         self.drafted, self.accepted = per_request(steps["drafted"]), per_request(steps["accepted"])
-        sampled = method.target.has_logits and method.sampling.temperature is not None
-        self.evidence = np.ones(len(generations), bool) if sampled else _originals(generations)
+        self.evidence = np.ones(len(generations), bool) if method.is_sampled else _originals(generations)
 
     def of(self, chosen: Chosen) -> dict[str, Any]:
         rounds, tokens, drafted, accepted = (

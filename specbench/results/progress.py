@@ -12,7 +12,7 @@ import numpy as np
 from specbench.decode.contracts import Memory
 from specbench.decode.logbook import Logbook
 from specbench.errors import InputError
-from specbench.results.files import atomic_write
+from specbench.files import atomic_write
 
 FORMAT_VERSION = 1
 LEAST_PAUSE_S = 1.0

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from specbench.decode.requests import Generation
+from specbench.files import atomic_write
 from specbench.results.baseline import Baseline, lengths
-from specbench.results.files import atomic_write
 from specbench.results.folder import FORMAT_VERSION, RunFolder, json_bytes
 from specbench.results.samples import samples_of
 from specbench.run import Run

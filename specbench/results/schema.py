@@ -82,7 +82,7 @@ _ROUND: Fields = {
     "rejected": [str],
 }
 SAMPLE: Fields = {"prompt": str, "rounds": [_ROUND], "rounds_left_out": Maybe(int)}
-STEP_COLUMNS = ("request", "round", "drafted", "accepted", "emitted")
+STEP_COLUMNS = ("request", "round", "drafted", "depth", "accepted", "emitted")
 
 
 def check(value: Any, shape: Any, where: str = "") -> None:

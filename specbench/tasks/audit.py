@@ -42,6 +42,8 @@ def run(job: Job) -> int:
         return progress_bar(label, total)
 
     audit = run_audit(job.target, **subject, **settings, **options, progress=progress)
-    job.folder.write_json("audit.json", audit.to_json() | {"provenance": provenance(job)})
+    job.folder.write_json(
+        "audit.json", audit.to_json() | {"is_model": job.target.is_model, "provenance": provenance(job)}
+    )
     say(f"{audit}\nResults: {job.folder.path}")
     return BROKEN_CLAIM if audit.breaks_claim else 0

@@ -2,14 +2,13 @@
 
 import hashlib
 import http.client
-import os
 import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path, PurePosixPath
 
 from specbench.errors import InputError
-from specbench.results.files import atomic_write
+from specbench.files import atomic_write, cache_folder, file_sha256
 
 ANSWER_WITHIN_S = 15
 MAX_DOWNLOAD_BYTES = 2**30
@@ -18,9 +17,8 @@ OFFLINE = "Get the file in another way, and add workload.path=FILE to the comman
 
 def download(url: str, sha256: str) -> Path:
     """The cached file. One that is missing or damaged is fetched."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     name = PurePosixPath(urllib.parse.urlsplit(url).path).name
-    path = root / "specbench" / "workloads" / f"{sha256}-{name}"  # the name's end tells the format
+    path = cache_folder() / "workloads" / f"{sha256}-{name}"  # the name's end tells the format
     if file_sha256(path) == sha256:
         return path
     content = _get(url)
@@ -34,17 +32,6 @@ def download(url: str, sha256: str) -> Path:
             f"Cannot keep the download in {path.parent}; make room, or set XDG_CACHE_HOME to another folder."
         ) from error
     return path
-
-
-def file_sha256(path: Path) -> str | None:
-    """None for what cannot be read, and for a pipe, which reading would empty."""
-    try:
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
 
 
 def _get(url: str) -> bytes:

@@ -11,10 +11,11 @@ import numpy as np
 
 from specbench.decode.requests import Request
 from specbench.errors import InputError
+from specbench.files import file_sha256
 from specbench.tokenizer import Tokenizer
 from specbench.workloads import builtin
 from specbench.workloads.broken import BrokenRows
-from specbench.workloads.download import download, file_sha256
+from specbench.workloads.download import download
 from specbench.workloads.encoding import to_request
 from specbench.workloads.records import at
 from specbench.workloads.rows import Row, read_rows

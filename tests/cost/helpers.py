@@ -6,7 +6,8 @@ import numpy as np
 from specbench.cost.profile import read_profile
 from specbench.decode.requests import Request
 
-PROFILE_V1 = Path(__file__).with_name("profile_v1.json")  # invented times, round enough to check at a glance
+# Invented times, round enough to check at a glance.
+PROFILE_V1 = Path(__file__).parents[1] / "fixtures" / "profile_v1.json"
 PROFILE = read_profile(PROFILE_V1)
 LLAMA_7B = {
     "hidden_size": 4096,

@@ -79,7 +79,7 @@ def test_a_malformed_profile_names_the_key(tmp_path, key, value):
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("{", "not JSON"),
+        ("{", "Cannot read the profile"),
         ("[]", "not a profile"),
         ('{"format": "specbench-profile", "format_version": 2}', "Upgrade"),
     ],

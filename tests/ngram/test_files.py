@@ -14,7 +14,7 @@ from specbench.ngram.inputs import files_under
 from specbench.ngram.native_file import MAGIC
 from tests.ngram.test_cache import cache_of
 
-VERSION_1 = Path(__file__).with_name("version_1.ngrams")
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "cache_v1.ngrams"
 
 
 def lcs(*words):

@@ -171,3 +171,10 @@ def too_large():
 def test_an_allocation_that_fails_gets_a_message():
     result = run_cli("verifier._target_=tests.tasks.test_decode.too_large")
     assert result.status == 1 and "Out of memory. Lower batch_size" in result.err
+
+
+def test_a_preset_that_a_built_in_would_hide_is_refused(tmp_path):
+    (tmp_path / "mine/proposer").mkdir(parents=True)
+    (tmp_path / "mine/proposer/prompt_lookup.yaml").write_text("max_ngram: 11")
+    result = run_cli("--config-dir", "mine")
+    assert result.status == 1 and "prompt_lookup.yaml would be ignored" in result.err

@@ -104,7 +104,6 @@ class _Tally:
             if any(saved.summary.get(key) != run[key] for key in ("rounds", "accepted_by_position")):
                 raise InputError("the folder now holds another run")
             steps = saved.steps()
-            steps = steps.assign(depth=steps.get("depth", steps["drafted"]))
             # As in the summary, a repeat that can only copy the first is no new evidence.
             if run.get("sampling.temperature") == 0 and (run.get("workload.repeats") or 1) > 1:
                 is_first = np.array([not request.get("repeat") for request in saved.requests()])

@@ -1,6 +1,7 @@
-"""Writing files so that a crash or a full disk leaves the old content whole."""
+"""Files: writing that leaves the old content whole after a crash or on a full disk, and hashing."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import uuid
@@ -39,3 +40,17 @@ def writing(path: str | Path) -> Iterator[None]:
         raise InputError(
             f"Cannot write {path} ({error.strerror or error}); free some space, or choose another path."
         ) from error
+
+
+def file_sha256(path: Path) -> str | None:
+    """None for what cannot be read, and for a pipe, which reading would empty."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def cache_folder() -> Path:
+    """For what can be fetched or compiled again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specbench"

@@ -3,7 +3,7 @@ import errno
 import pytest
 
 from specbench.errors import InputError
-from specbench.results.files import atomic_write
+from specbench.files import atomic_write
 from specbench.results.folder import new_folder
 
 

@@ -1,0 +1,43 @@
+"""What released versions stored. These files never change; a new format adds its own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import specbench
+from specbench.cost import profile
+from specbench.ngram import native_file
+from specbench.results import folder
+from tests.cli import decode, run_cli
+
+FIXTURES = Path(__file__).with_name("fixtures")
+each_version = pytest.mark.parametrize("runs", sorted(FIXTURES.glob("runs_v*")), ids=lambda path: path.name)
+
+
+def test_the_current_version_of_each_format_has_a_fixture():
+    assert (FIXTURES / f"runs_v{folder.FORMAT_VERSION}").is_dir()
+    assert (FIXTURES / f"profile_v{profile.FORMAT_VERSION}.json").is_file()
+    assert (FIXTURES / f"cache_v{native_file.VERSION}.ngrams").is_file()
+
+
+@each_version
+def test_stored_runs_open_whole(runs):
+    frame = specbench.load_results(runs).set_index("run")
+    assert frame.attrs["unread"] == {} and frame.verdict["audit"] == "lossless"
+    stored = json.loads((runs / "decode/summary.json").read_text())
+    assert {key: frame[key]["decode"] for key in stored} == stored
+    assert specbench.load_rounds(runs).emitted.sum() == stored["tokens"] == 48
+    assert specbench.compare_runs(runs / "decode", runs / "decode").ratio.tolist() == [1]
+
+
+@each_version
+def test_a_stored_run_is_reported_replayed_and_run_again(runs, tmp_path):
+    shutil.copytree(runs, tmp_path / "runs")
+    assert run_cli("task=report", f"report.runs={tmp_path}/runs").status == 0
+    assert "Correction" in (tmp_path / "runs/report.html").read_text()
+    stored = json.loads((runs / "decode/summary.json").read_text())
+    replayed = decode(tmp_path / "replay", "target=trace", f"workload.path={runs}/decode/generations.jsonl")
+    again = decode(tmp_path / "again", f"--config-path={runs}/decode")
+    assert replayed[0]["rounds"] == again[0]["rounds"] == stored["rounds"]
