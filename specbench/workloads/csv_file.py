@@ -1,5 +1,6 @@
 """Streams the rows of a CSV or TSV file. Every cell stays text."""
 
+import contextlib
 import csv
 import itertools
 from collections.abc import Collection, Iterator
@@ -21,7 +22,7 @@ def csv_records(lines: Iterator[str], name: str, prompt_names: Collection[str]) 
     skipped, delimiter = _find_header(top, name, prompt_names)
     header = _cells(top[skipped], delimiter)
     typed_header = [cell.lstrip(" ") for cell in _raw_cells(top[skipped], delimiter)]
-    width = max(index for index, cell in enumerate(header) if cell) + 1
+    width = _width(header)
     rest, spaced = itertools.chain(top[skipped + 1 :], lines), _is_spaced(top[skipped:], delimiter)
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
@@ -41,41 +42,68 @@ def csv_records(lines: Iterator[str], name: str, prompt_names: Collection[str]) 
             continue
         if sum(map(len, cells)) > records.MAX_ROW_CHARACTERS:
             raise row_too_large(origin)
-        if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
+        # Even an empty cell too many may come of a delimiter that belongs to the text.
+        if not width <= len(cells) <= len(header):
             raise InputError(
                 f"{origin}: the row has {len(cells)} cells and the header has {len(header)}; give every "
                 f"column a cell, and put quotes around text that holds {delimiter!r} or a line break."
             )
         if width > 1 and [cell.lstrip("\ufeff ") for cell in cells] == typed_header:
             raise InputError(f"{origin}: the header stands here a second time; remove this line.")
-        yield origin, by_plain_name(zip(header, cells, strict=False))
+        yield origin, by_plain_name(zip(header, (cell or None for cell in cells), strict=False))
 
 
-def is_header(line: str, prompt_names: Collection[str]) -> bool:
-    """Whether the line plainly heads a table of several columns."""
-    tables = (_cells(line, delimiter) for delimiter in ",;\t")
-    return any(len(cells) > 1 and _known(cells, prompt_names) > 1 for cells in tables)
+def is_header(line: str, prompt_names: Collection[str], is_first: bool) -> bool:
+    """Whether the line plainly heads a table. Prose has commas too, so below a title only tabs count."""
+    if (is_first or "\t" in line) and _known(_cells(line, "\t"), prompt_names):
+        return True
+    return is_first and any(_known(_cells(line, delimiter), prompt_names) > 1 for delimiter in ",;")
 
 
 def _find_header(top: list[str], name: str, prompt_names: Collection[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most known names, then the most cells."""
+    """The first line that names a prompt column, and its delimiter. A name that is alone may be a title."""
     delimiters = "\t,;|" if ".tsv" in name.lower() else ",;\t|"
 
-    def fit(choice: tuple[int, str]) -> tuple[int, int]:
-        cells = _cells(top[choice[0]], choice[1])
-        return _known(cells, prompt_names), sum(map(bool, cells))
+    def fit(index: int, delimiter: str) -> tuple[int, int]:
+        cells = _cells(top[index], delimiter)
+        return _known(cells, prompt_names), _width(cells)
 
-    index, delimiter = max(itertools.product(range(len(top)), delimiters), key=fit)
-    known, filled = fit((index, delimiter))
+    unquoted = sorted({*range(len(top))} - _quoted_lines(top, delimiters))
+    fits = {index: max(fit(index, delimiter) for delimiter in delimiters) for index in unquoted}
+    index = max(fits, key=lambda index: min(fits[index][1], 2) if fits[index][0] else 0)
+    delimiter = next(each for each in delimiters if fit(index, each) == fits[index])
+    known, width = fits[index]
     # One known word may be a mere cell, and then the full rows above it would be lost as a title.
-    rows_above = any(fit((above, delimiter))[1] >= max(2, filled) for above in range(index))
+    rows_above = any(fit(above, delimiter)[1] >= max(2, width) for above in range(index))
     if known == 0 or (known == 1 and rows_above):
         first = next(index for index, line in enumerate(top) if line.strip())
         raise InputError(
             f"{name}, line {first + 1}: no header names a prompt column ({', '.join(prompt_names)}); the "
             f"file starts with {top[first].strip()[:80]!r}. Add a header, or set workload.prompt_column."
         )
+    if rival := next((line for line in unquoted if fit(line, delimiter) > fits[index]), None):
+        raise InputError(
+            f"{name}, line {index + 1}: the header may be this line or line {rival + 1}; remove the title "
+            "if there is one, or set workload.prompt_column."
+        )
     return index, delimiter
+
+
+def _quoted_lines(top: list[str], delimiters: str) -> set[int]:
+    """Those that go on with a cell which began above them, under any of the delimiters."""
+    inside: set[int] = set()
+    for delimiter in delimiters:
+        reader, start = csv.reader(top, delimiter=delimiter, skipinitialspace=True), 0
+        with contextlib.suppress(csv.Error):
+            for _ in reader:
+                inside.update(range(start + 1, reader.line_num))
+                start = reader.line_num
+    return inside
+
+
+def _width(cells: list[str]) -> int:
+    """Up to the last filled cell: pandas leaves its index unnamed, and a spreadsheet pads its title."""
+    return max((place for place, cell in enumerate(cells, 1) if cell), default=0)
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:

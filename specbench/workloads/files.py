@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from specbench.errors import InputError
 from specbench.workloads import records
-from specbench.workloads.csv_file import csv_records, is_header
+from specbench.workloads.csv_file import HEADER_WITHIN_LINES, csv_records, is_header
 from specbench.workloads.json_file import json_records
 from specbench.workloads.records import Record, by_plain_name, require_decoded, row_too_large
 
@@ -121,24 +121,26 @@ def _lines(stream: TextIO, name: str) -> Iterator[str]:
 
 def _text_records(lines: Iterator[str], name: str, prompt_names: Collection[str] | None) -> Iterator[Record]:
     """Given `prompt_names`, it refuses a table or JSON that only has the name of a text file."""
+    is_first = True
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        if prompt_names and (other := _other_format(line, prompt_names)):
+        at_top = is_first or number <= HEADER_WITHIN_LINES
+        if prompt_names and at_top and (other := _other_format(line, prompt_names, is_first)):
             raise InputError(
                 f"{name}, line {number}: this looks like {other.upper()}, not like a prompt. "
                 f"Set workload.format={other}, or workload.format=text to take each line as it is."
             )
-        prompt_names = None
+        is_first = False
         yield f"{name}, line {number}", line.removesuffix("\n")
 
 
-def _other_format(line: str, prompt_names: Collection[str]) -> str | None:
+def _other_format(line: str, prompt_names: Collection[str], is_first: bool) -> str | None:
     try:
         row = json.loads(line, object_pairs_hook=by_plain_name)
     except (ValueError, RecursionError):
-        return "csv" if is_header(line, prompt_names) else None
-    return "json" if isinstance(row, dict) and row.keys() & {*prompt_names} else None
+        return "csv" if is_header(line, prompt_names, is_first) else None
+    return "json" if is_first and isinstance(row, dict) and row.keys() & {*prompt_names} else None
 
 
 def _parquet_records(data: Any, name: str) -> Iterator[Record]:

@@ -31,6 +31,8 @@ from specbench.workloads.values import (
     as_text,
     field,
     is_blank,
+    looks_written_out,
+    names_ids,
     reach,
     wrong,
 )
@@ -103,6 +105,8 @@ def parse_row(record: Any, origin: str, index: int, settings: WorkloadSettings, 
     record = by_plain_name(record.items()) if isinstance(record, dict) else {"prompt": record}
     body, key, value = _find_prompt(record, settings)
     prompt, later_turns, last_answer = _prompt(body, key, value)
+    if later_turns and key != "turns" and (key == "prompt" or not settings.prompt_column):
+        raise wrong(key, value, "one prompt a row, or a conversation's questions under `turns`")
     response, reason = _response(record, key, last_answer, settings) if responses else (None, None)
     id = as_label("id", _column(record, settings, "id") if settings.id_column else field(record, *ID_KEYS))
     category = as_label(
@@ -128,7 +132,15 @@ def _column(record: dict[str, Any], settings: WorkloadSettings, kind: str) -> An
     """The value in a column that the user named. `a.b` reaches into an object, and `a.0` into a list."""
     name = plain_name(getattr(settings, f"{kind}_column"))
     if name in record:
-        return field(record, name)
+        value = field(record, name)
+        name_tells = name == kind or names_ids(name) or (kind == "prompt" and name in LISTS)
+        if kind in ("prompt", "response") and not name_tells and looks_written_out(value):
+            chats = ", `messages` or `turns` for a chat" if kind == "prompt" else ""
+            raise InputError(
+                f"`{name}` holds {value[:40]!r}, which may be text, or a list or message written as text; "
+                f"rename the column to `{kind}` for text{chats}, or `{kind}_ids` for token ids."
+            )
+        return value
     value = reach(record, name.split("."))
     if value is None:
         raise InputError(f"the row has no `{name}`, only {_keys(record)}; correct workload.{kind}_column.")
@@ -186,7 +198,7 @@ def _prompt(body: dict[str, Any], key: str, value: Any) -> tuple[Prompt, tuple[s
     """The prompt, the user's later turns, and the assistant's message if one ends the conversation."""
     if is_blank(value) or value == []:
         raise _empty()
-    if key == "prompt_ids" or (isinstance(value, list) and type(value[0]) in (int, float)):
+    if names_ids(key) or (isinstance(value, list) and type(value[0]) in (int, float)):
         ids = as_ids(key, value)
         if len(ids) == 0:
             raise _empty()
@@ -195,8 +207,6 @@ def _prompt(body: dict[str, Any], key: str, value: Any) -> tuple[Prompt, tuple[s
     later: list[str] = []
     last_answer = None
     if items and isinstance(items[0], str) and key not in CHATS:
-        if key == "prompt" and len(items) > 1:
-            raise wrong(key, value, "one prompt a row, or a conversation's questions under `turns`")
         first, *later = (as_text(key, item) for item in items)
         if any(map(is_blank, [first, *later])):
             raise _empty()
@@ -215,9 +225,9 @@ def _prompt(body: dict[str, Any], key: str, value: Any) -> tuple[Prompt, tuple[s
 
 def _system(body: dict[str, Any], key: str, messages: list[Message]) -> list[Message]:
     """Some shapes keep the system's message beside the conversation."""
-    if key not in (*CHATS, "instruction", "input") or messages[0]["role"] == "system":
+    if key == "system" or messages[0]["role"] == "system":
         return []
-    content = field(body, "instructions" if key == "input" else "system")
+    content = field(body, "instructions", "system") if key == "input" else field(body, "system")
     return [] if is_blank(content) else [as_message({"content": content}, "system")]
 
 
@@ -226,12 +236,13 @@ def _response(
 ) -> tuple[Response | None, Any]:
     key = plain_name(settings.response_column or "response_ids")
     value = _column(record, settings, "response") if settings.response_column else field(record, key)
-    if key == "response_ids" and not is_blank(value):
+    if names_ids(key) and not is_blank(value):
         return as_ids(key, value), None
     if settings.response_column:
         return (None, None) if value is None else as_response(key, value)
     ending = None if last_answer is None else as_answer(last_answer)
-    for key in ("response", *ANSWER_OF_PROMPT.get(prompt_key, ())):
+    keys = ("response", *ANSWER_OF_PROMPT.get(prompt_key, ()))
+    for key in [key for key in keys if not is_blank(field(record, key))] or keys:
         value = field(record, key)
         if value is not None and (ending is None or not is_blank(value)):
             response, reason = as_response(key, value)

@@ -14,6 +14,9 @@ from specbench.workloads.json_file import DECODER
 from specbench.workloads.records import CONFLICT, SURROGATE, by_plain_name
 
 SPACED_IDS = re.compile(r"\[?[0-9\s]+\]?")  # as NumPy prints them
+# As JSON, Python or NumPy writes them.
+_LIST_AS_TEXT = re.compile(r"""\[\s*([0-9][0-9\s,.]*|["'].*["']\s*)\]""", re.DOTALL)
+_MESSAGE_AS_TEXT = re.compile(r"""(\[\s*)?\{.*["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
 
 
 def field(row: Any, *keys: str) -> Any:
@@ -46,6 +49,16 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def names_ids(key: str) -> bool:
+    return re.split("[._]", key)[-1] == "ids"
+
+
+def looks_written_out(value: Any) -> bool:
+    """Whether a text may stand for token ids, turns or messages, as a table's cell must."""
+    text = value.strip() if isinstance(value, str) else ""
+    return bool(_LIST_AS_TEXT.fullmatch(text) or (text.endswith(("]", "}")) and _MESSAGE_AS_TEXT.match(text)))
 
 
 def wrong(key: str, value: Any, wanted: str) -> InputError:

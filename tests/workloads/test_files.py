@@ -74,6 +74,35 @@ def test_a_space_after_the_comma_is_text_unless_every_line_has_it(tmp_path, rows
     assert [row.prompt[0]["content"] for row in read_rows(path)] == prompts
 
 
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        (",prompt,type\n0,What is X?,question\n1,Why Y?,question\n", ["What is X?", "Why Y?"]),
+        (",prompt\n0,question\n1,b\n", ["question", "b"]),
+        ('prompt\n"Read:\nid,question,answer\n1,a,b"\nc\n', ["Read:\nid,question,answer\n1,a,b", "c"]),
+        ('id,prompt\n1,"Read:\n| id | question | answer |\n"\n', ["Read:\n| id | question | answer |\n"]),
+        ("id,prompt\n1,Fill | id | question | answer |\n", ["Fill | id | question | answer |"]),
+        ("Prompt,,\nn,prompt,notes\n1,a,b\n", ["a"]),
+    ],
+)
+def test_neither_a_row_nor_a_title_is_taken_for_the_header(tmp_path, content, prompts):
+    assert [row.prompt[0]["content"] for row in read_rows(save(tmp_path, content, "a.csv"))] == prompts
+
+
+@pytest.mark.parametrize("top", ["prompt\tnotes\r\n", "My prompts\t\r\n\r\nprompt\tid\r\n"])
+def test_excels_unicode_text_is_refused_as_prompts_and_read_as_a_table(tmp_path, top):
+    path = save(tmp_path, (top + "a, b\t1\r\n").encode("utf-16"), "a.txt")
+    with pytest.raises(InputError, match=rf"a\.txt, line {len(top.splitlines())}: .*workload\.format=csv"):
+        list(read_rows(path))
+    assert [row.prompt[0]["content"] for row in read_rows(path, WorkloadSettings(format="csv"))] == ["a, b"]
+
+
+def test_prose_that_names_columns_is_no_header(tmp_path):
+    prompts = ["a\tb", "Use the columns n, question, answer", "question"]
+    path = save(tmp_path, "\n".join(prompts), "a.txt")
+    assert [row.prompt[0]["content"] for row in read_rows(path)] == prompts
+
+
 def test_the_format_can_be_named(tmp_path):
     path = save(tmp_path, '{"prompt": "a"}', "rows.txt")
     for format, prompt in (("json", "a"), ("text", '{"prompt": "a"}')):
@@ -100,6 +129,9 @@ GOOD = '{"prompt": "a"}\n'
         ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,c,d\n', "line 4: the row has 3 cells and the header has 2"),
         ("a.csv", "prompt,category\na,qa\nb\n", "line 3: the row has 1 cells"),
+        ("a.csv", "prompt\nOnce upon a time,\n", "line 2: the row has 2 cells.*put quotes"),
+        ("a.csv", "prompt,category\nHello, world,\n", "line 2: the row has 3 cells"),
+        ("a.csv", "Question,Why?\nid,prompt\n1,a\n", "line 1: the header may be this line or line 2"),
         ("a.csv", 'id,prompt\n1,"open\n2,b\n', "line 2: the quotes do not pair up"),
         ("a.csv", "id,prompt\n1,a\nid,prompt\n", "line 3: the header stands here a second time"),
         ("a.csv", "id,text\n1,a\n", "line 1: no header names a prompt column"),

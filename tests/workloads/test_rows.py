@@ -59,11 +59,12 @@ def test_common_shapes_are_read_as_they_come(tmp_path, row):
     assert (live.prompt, live.response) == ((user("Qq"),), None)
 
 
-def test_alpaca_input_and_system_join_the_prompt(tmp_path):
-    assert read(tmp_path, {"instruction": "Q", "input": "I", "system": "S"}).prompt == (
-        SYSTEM,
-        user("Q\n\nI"),
-    )
+@pytest.mark.parametrize(
+    "row",
+    [{"instruction": "Q", "input": "I"}, {"prompt": "Q\n\nI"}, {"question": "Q\n\nI"}, {"turns": ["Q\n\nI"]}],
+)
+def test_system_and_alpacas_input_join_the_prompt(tmp_path, row):
+    assert read(tmp_path, row | {"system": "S"}).prompt == (SYSTEM, user("Q\n\nI"))
 
 
 def test_only_the_last_answer_of_a_log_is_the_response(tmp_path):
@@ -92,6 +93,43 @@ def test_lists_in_a_table(tmp_path):
     assert (second.prompt, second.later_turns, second.response) == ((user("a"),), ("b",), None)
 
 
+def test_named_columns_of_ids_in_a_table_are_ids(tmp_path):
+    path = save(tmp_path, 'input_ids,output_ids\n"[1, 2, 3]",[4 5]\n', "rows.csv")
+    (row,) = read_rows(path, WorkloadSettings(prompt_column="input_ids", response_column="output_ids"))
+    assert (row.prompt.tolist(), row.response.tolist()) == ([1, 2, 3], [4, 5])
+
+
+@pytest.mark.parametrize("kind", ["prompt", "response"])
+@pytest.mark.parametrize("cell", ["[1, 2]", "[1 2]", '["a", "b"]', json.dumps([user("a")]), str([user("a")])])
+def test_what_may_be_a_list_is_text_only_under_a_name_that_says_so(tmp_path, kind, cell):
+    text = io.StringIO()
+    csv.writer(text).writerows([("prompt", "response", "other"), [cell] * 3])
+    path = save(tmp_path, text.getvalue(), "rows.csv")
+    row = next(read_rows(path, WorkloadSettings(**{f"{kind}_column": kind})))
+    assert (row.prompt, row.response) == ((user(cell),), cell)
+    keys = {"prompt_column": "other"} if kind == "prompt" else {"response_column": "other"}
+    with pytest.raises(InputError, match=f"rows.csv, line 2: `other` holds .*rename the column to `{kind}`"):
+        next(read_rows(path, WorkloadSettings(**keys)))
+
+
+@pytest.mark.parametrize("text", ["[INST] a [/INST]", "[1] is cited by [2]", '{"name": "a"}'])
+def test_brackets_alone_leave_a_named_column_text(tmp_path, text):
+    assert read(tmp_path, {"text": text}, prompt_column="text").prompt == (user(text),)
+
+
+def test_a_named_list_of_texts_is_a_conversation(tmp_path):
+    assert read(tmp_path, {"question": ["a", "b"]}, prompt_column="question").later_turns == ("b",)
+
+
+def test_an_empty_cell_is_no_response_and_hides_none(tmp_path, chat):
+    path = save(tmp_path, "prompt,response,completion\na,,A\nb,,\n", "rows.csv")
+    assert [row.response for row in read_rows(path)] == ["A", None]
+    with pytest.raises(InputError, match=r"rows\.csv, line 3: .*response"):
+        load(path, chat, replay=True)
+    assert read(tmp_path, {"prompt": "a", "response": "", "completion": "A"}).response == "A"
+    assert read(tmp_path, {"prompt": "a", "response": ""}).response == ""
+
+
 def test_the_user_names_the_columns_of_other_shapes(tmp_path):
     row = {"Key": 3, "meta": {"Topic": "t"}, "User Text": "Q", "out": [5], "prompt": "other"}
     names = {"prompt_column": "user text", "response_column": "OUT", "id_column": "key"}
@@ -114,7 +152,8 @@ def test_the_user_names_the_columns_of_other_shapes(tmp_path):
         ({"text": "a"}, "no prompt, only `text`.*prompt_column"),
         (7, "give an object"),
         ({"prompt": 7}, "`prompt` holds 7; give text"),
-        ({"prompt": ["a", "b"]}, "one prompt a row"),
+        *[({key: ["a", "b"]}, "one prompt a row") for key in ("prompt", "question", "instruction")],
+        ({"body": {"input": ["a", "b"]}}, "one prompt a row"),
         ({"prompt": "a", "Prompt": "b"}, "given twice"),
         ({"prompt": "\ud83d"}, "lone surrogate"),
         ({"prompt": "a", "messages": [user("b")]}, "both `messages` and `prompt`"),
