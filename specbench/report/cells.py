@@ -3,9 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from specbench.report.frames import is_missing, is_number
 from specbench.terminal import printable
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ HEADINGS = {
     "tokens_per_round": "Tokens a round",
     "acceptance_rate": "Acceptance",
     "decode_tokens_per_s": "Tokens/s",
+    "plain_tokens_per_s": "Plain tokens/s",
     "speedup": "Speedup",
     "predicted_speedup": "Predicted speedup",
     "same_as_plain": "Same as plain",
@@ -80,16 +82,6 @@ def columns_of(table: "pd.DataFrame") -> list[tuple[str, list[Any]]]:
         )
         for name, values in [*telling, *table.items()]
     ]
-
-
-def is_missing(value: Any) -> bool:
-    import pandas as pd
-
-    return pd.isna(value) is True if not isinstance(value, list | dict) else False
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and not is_missing(value)
 
 
 def one_line(text: object) -> str:

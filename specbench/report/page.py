@@ -14,6 +14,7 @@ from specbench.files import atomic_write
 from specbench.report.cells import Grid
 from specbench.report.facts import gathered, provenance_facts
 from specbench.report.formats import write_table
+from specbench.report.frames import rows_of
 from specbench.report.samples import LEAST_PIECES, PAGE_PIECES, Sample, shown_samples
 from specbench.report.tables import (
     audit_table,
@@ -21,7 +22,6 @@ from specbench.report.tables import (
     comparison_notes,
     comparison_table,
     marked_label,
-    records,
 )
 from specbench.results.load import Runs, leaves, read_runs, results_frame
 from specbench.terminal import printable
@@ -56,7 +56,7 @@ def write_report(runs: Path, output: Path | None = None, failures: Sequence[tupl
     folder = Path(output or runs).expanduser()
     earlier = _earlier_files(folder)
     frame = results_frame(saved, unread)
-    decodes, audits = records(frame, "decode"), records(frame, "audit")
+    decodes, audits = rows_of(frame, "decode"), rows_of(frame, "audit")
     problems = list(unread.items())
     tables = dict(_tables(frame, folder))
     figures = _figures(frame, folder, problems)
@@ -129,6 +129,7 @@ def _tables(frame: "pd.DataFrame", folder: Path) -> Iterator[tuple[str, Exhibit]
 
 def _figures(frame: "pd.DataFrame", folder: Path, problems: list[tuple[str, str]]) -> list[Exhibit]:
     from specbench.report.figures import figures_for, save_figure
+    from specbench.report.figures.series import TooMuchToDraw
 
     exhibits: list[Exhibit] = []
     try:
@@ -141,6 +142,8 @@ def _figures(frame: "pd.DataFrame", folder: Path, problems: list[tuple[str, str]
             )
             files, is_wide = [f"{stem}.png", f"{stem}.pdf"], figure.get_figwidth() > _WIDE
             exhibits.append(Exhibit(title.capitalize(), files, png=png, is_wide=is_wide))
+    except TooMuchToDraw as error:
+        problems.append(("Some figures", str(error)))
     except Exception as error:  # one odd run must not cost a whole sweep its tables
         problems.append(("Some figures", f"{type(error).__name__}: {error}"))
         warnings.warn(f"Some figures are left out of the report: {error}", stacklevel=1)

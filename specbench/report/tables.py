@@ -1,16 +1,17 @@
 """The tables of a paper, from a frame of `load_results`. Each is a frame whose numbers are still numbers."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from specbench.errors import InputError, require_choice
-from specbench.report.cells import HIGH, LOW, Grid, is_missing
+from specbench.errors import require_choice
+from specbench.report.cells import HIGH, LOW, Grid
+from specbench.report.frames import Row, rows_of
 from specbench.terminal import say, show_table
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Row = dict[str, Any]
+_NEEDED = ("label", "lossy", "is_model", "requests", "acceptance_rate", "verdict", "provenance")
 CATEGORY_METRICS = ("tokens_per_round", "speedup", "acceptance_rate")
 SIMULATED = "Mocks and replays run no model, so they have no tokens/s and no measured speedup."
 LOSSY = "A lossy verifier changes the target's distribution; task=audit says by how much."
@@ -19,7 +20,7 @@ LOSSY = "A lossy verifier changes the target's distribution; task=audit says by 
 def comparison_table(frame: "pd.DataFrame") -> "pd.DataFrame":
     """A row for each decode. Speeds are given only where a model ran, and empty columns are left out."""
     rows = []
-    for run in records(frame, "decode"):
+    for run in rows_of(frame, "decode", _NEEDED):
         timed, baseline = run if run["is_model"] else {}, run.get("baseline") or {}
         equal = baseline.get("equal_outputs")
         rows.append(
@@ -29,6 +30,7 @@ def comparison_table(frame: "pd.DataFrame") -> "pd.DataFrame":
                 **_estimate("tokens_per_round", run),
                 "acceptance_rate": run["acceptance_rate"],
                 "decode_tokens_per_s": timed.get("decode_tokens_per_s"),
+                "plain_tokens_per_s": baseline.get("decode_tokens_per_s") if timed else None,
                 **_estimate("speedup", timed),
                 **_estimate("predicted_speedup", run),
                 "same_as_plain": None if equal is None else f"{equal} of {int(run['requests'])}",
@@ -45,7 +47,7 @@ def category_table(frame: "pd.DataFrame", metric: str = "tokens_per_round") -> "
     require_choice("metric", metric, CATEGORY_METRICS)
     parted = [
         (run, groups)
-        for run in records(frame, "decode")
+        for run in rows_of(frame, "decode", _NEEDED)
         if (groups := run.get("by_task") or run.get("by_category"))
         and (run["is_model"] or metric != "speedup")
         and any(group.get(metric) is not None for group in groups.values())
@@ -70,10 +72,8 @@ def category_table(frame: "pd.DataFrame", metric: str = "tokens_per_round") -> "
 def audit_table(frame: "pd.DataFrame") -> "pd.DataFrame":
     """A row for each audit: its verdict, the verifier's exact total variation, and the tests' p-value."""
     keys = ("verdict", "exact_tv", "p_value", "detectable_tv")
-    rows = [
-        {"method": marked_label(run)} | {key: run[key] for key in keys} for run in records(frame, "audit")
-    ]
-    return _table(rows)
+    audits = rows_of(frame, "audit", _NEEDED)
+    return _table([{"method": marked_label(run)} | {key: run[key] for key in keys} for run in audits])
 
 
 def show_comparison(frame: "pd.DataFrame") -> None:
@@ -88,9 +88,17 @@ def show_comparison(frame: "pd.DataFrame") -> None:
 
 def comparison_notes(frame: "pd.DataFrame") -> list[str]:
     """What a reader must know before comparing the rows."""
-    runs = records(frame, "decode")
+    runs = rows_of(frame, "decode", _NEEDED)
     workloads = {str((run["provenance"].get("workload") or {}).get("sha256")) for run in runs}
-    machines = {str(run["provenance"].get("device")) for run in runs if run["is_model"]}
+    timed = [run["provenance"] for run in runs if run["is_model"]]
+    machines = {str(each.get("device")) for each in timed}
+    jax_versions = {str((each.get("versions") or {}).get("jax")) for each in timed}
+    code = {str([run["provenance"].get(key) for key in ("commit", "code_sha256")]) for run in runs}
+    models = [run["provenance"].get(role) or {} for run in runs for role in ("target", "draft")]
+    revisions = {(str(model.get("name")), str(model.get("revision"))) for model in models}
+    resumed = [
+        str(run["label"]) for run in runs if run.get("resumed") or (run.get("baseline") or {}).get("resumed")
+    ]
     costs = dict.fromkeys(
         str(run["cost"].get("label")) for run in runs if run["predicted_speedup"] and run.get("cost")
     )
@@ -100,20 +108,16 @@ def comparison_notes(frame: "pd.DataFrame") -> list[str]:
         f"Predicted speedups are not measured; they come from: {'; '.join(costs)}.": bool(costs),
         "These runs did not all read the same workload.": len(workloads) > 1,
         "These runs were not all timed on the same kind of machine.": len(machines) > 1,
+        "These runs were not all timed with the same version of JAX.": len(jax_versions) > 1,
+        "These runs did not all use the same revision of a model.": len(revisions) > len(dict(revisions)),
+        "These runs were not all made by the same commit and code of specbench.": len(code) > 1,
+        "A run or its baseline was interrupted and resumed, so its times come from more than one process: "
+        f"{'; '.join(resumed)}.": bool(resumed),
         "Some prompts were skipped or truncated; each run's summary.json counts them.": any(
             run.get("skipped") or run.get("truncated") for run in runs
         ),
     }
     return [note for note, applies in notes.items() if applies]
-
-
-def records(frame: "pd.DataFrame", task: str) -> list[Row]:
-    """The runs of one task, with None for every gap."""
-    needed = ("label", "task", "lossy", "is_model", "requests", "acceptance_rate", "verdict", "provenance")
-    if lacking := [key for key in needed if key not in getattr(frame, "columns", ())]:
-        raise InputError(f"There is no column {lacking[0]}; give a frame from load_results, or rows of one.")
-    rows = frame[frame["task"] == task].to_dict("records")
-    return [{key: None if is_missing(value) else value for key, value in row.items()} for row in rows]
 
 
 def marked_label(run: Row) -> str:

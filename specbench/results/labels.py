@@ -12,10 +12,11 @@ from specbench.config import COMPONENTS, CONF_DIR
 
 Settings = Mapping[str, Any]  # a config's leaves by dotted key, and each component's short name
 # These change no result, or repeat another key.
-_UNTOLD = re.compile(
-    r"(task|output_dir|baseline|compilation_cache|profiler_dir|proposer|verifier|draft\.mesh.*"
-    r"|(wandb|distributed|report)\..*|(target|draft)\.batch_size|[^.]*\._target_)"
+NO_EFFECT = re.compile(
+    r"output_dir|(config\.)?baseline|compilation_cache|profiler_dir|draft\.mesh.*"
+    r"|(wandb|distributed|report)\..*|(target|draft)\.batch_size"
 )
+_UNTOLD = re.compile(rf"{NO_EFFECT.pattern}|task|proposer|verifier|[^.]*\._target_")  # names tell the rest
 _VAGUE_ENDS = ("name", "path", "shape", "profile", "device", "_target_")  # told by the key before them
 _LONGEST_VALUE = 32
 

@@ -109,6 +109,14 @@ def test_damaged_samples_or_figures_cost_only_themselves(tmp_path, monkeypatch):
     assert "samples.json is damaged" in text and "ZeroDivisionError" in text and "[1.75, 2.50]" in text
 
 
+def test_the_page_names_the_figures_that_would_be_too_crowded(tmp_path):
+    for n in range(25):
+        save_run(tmp_path / str(n), max_new_tokens=n + 1)
+    text = Page(write_report(tmp_path)).text
+    assert "Some figures: tokens_per_round_by_task: These runs make 25 series" in text
+    assert "by_draft_len" not in text  # which would not have been drawn anyway
+
+
 def test_a_large_sweep_has_a_small_page(tmp_path, no_figures):
     for seed in range(30):
         save_run(tmp_path / str(seed), samples=[SAMPLE | {"rounds": ROUNDS * 85}] * 6, seed=seed)

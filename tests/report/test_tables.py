@@ -5,10 +5,14 @@ import pytest
 from markdown_it import MarkdownIt
 
 from specbench import InputError, audit_table, category_table, comparison_table, load_results, write_table
-from specbench.report.tables import show_comparison
+from specbench.report.tables import comparison_notes, show_comparison
 from tests.results.saved_runs import MODEL, request, save_audit, save_run, totals
 
-TIMED = {"speedup": 1.5, "speedup_ci": [1.25, 1.75], "baseline": {"equal_outputs": 1}}
+TIMED = {
+    "speedup": 1.5,
+    "speedup_ci": [1.25, 1.75],
+    "baseline": {"equal_outputs": 1, "decode_tokens_per_s": 2.0},
+}
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +32,31 @@ def written(table, folder):
 def test_only_a_model_has_a_speed_and_lossy_runs_are_marked(frame):
     table = comparison_table(frame).set_index("method")
     assert table.loc["model", ["decode_tokens_per_s", "speedup", "speedup_ci_low"]].tolist() == [3, 1.5, 1.25]
-    assert table.loc["mock (lossy)", ["decode_tokens_per_s", "speedup"]].isna().all()
+    assert table.loc["mock (lossy)", ["decode_tokens_per_s", "plain_tokens_per_s", "speedup"]].isna().all()
     assert table.loc["mock (lossy)", "predicted_speedup"] == 1.8
     assert "speedup" not in comparison_table(frame[frame["run"] == "mock"])
+
+
+@pytest.mark.parametrize(
+    ("provenance", "summary", "told"),
+    [
+        ({"versions": {"jax": "2"}}, {}, "version of JAX"),
+        ({"versions": {"jax": "2"}}, {"is_model": False}, "Mocks and replays"),
+        ({"target": {"name": "m", "revision": "2"}}, {}, "revision of a model"),
+        ({"draft": {"name": "m", "revision": "2"}}, {}, "revision of a model"),
+        ({"target": {"name": "other", "revision": "2"}}, {}, None),
+        ({"commit": "2"}, {}, "commit and code"),
+        ({"code_sha256": "2"}, {}, "commit and code"),
+        ({}, {"resumed": 3}, "more than one process: b."),
+        ({}, {"baseline": {"resumed": 3}}, "more than one process: b."),
+    ],
+)
+def test_a_note_says_what_makes_runs_hard_to_compare(tmp_path, provenance, summary, told):
+    usual = {"versions": {"jax": "1"}, "target": {"name": "m", "revision": "1"}, "commit": "1"}
+    save_run(tmp_path / "a", summary={"provenance": usual, "resumed": 0}, target=MODEL)
+    save_run(tmp_path / "b", summary={"provenance": usual | provenance} | summary, target=MODEL)
+    notes = comparison_notes(load_results(tmp_path).assign(label=lambda runs: runs["run"]))
+    assert [told in note for note in notes] == [True] if told else notes == []
 
 
 def test_tasks_take_the_place_of_categories(frame):
@@ -50,7 +76,7 @@ def test_a_category_cannot_take_the_place_of_another_column(tmp_path):
 def test_the_terminal_shows_decodes_and_audits(frame, capsys):
     show_comparison(frame)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert "model 2 2.00 [1.75, 2.50] 0.250 3.00 1.50 [1.25, 1.75] - 1 of 2" in lines
+    assert "model 2 2.00 [1.75, 2.50] 0.250 3.00 2.00 1.50 [1.25, 1.75] - 1 of 2" in lines
     assert "audit (lossy) biased 0.125 3e-12" in lines
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Float
 
 from specbench.report.figures.canvas import INK, Canvas, width_for
-from specbench.report.figures.series import NothingToDraw, Row, rows_of, series_of
+from specbench.report.figures.series import NothingToDraw, series_of
+from specbench.report.frames import Row, rows_of
 
 if TYPE_CHECKING:
     import pandas as pd

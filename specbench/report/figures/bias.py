@@ -6,16 +6,9 @@ from typing import TYPE_CHECKING
 from specbench.audit.verdict import CONFIGURED_PAIR
 from specbench.report.figures.canvas import INK, NOTE_SIZE, Canvas, width_for
 from specbench.report.figures.estimates import Estimate, Metric, describe, draw_line, estimate, pooled
-from specbench.report.figures.series import (
-    NothingToDraw,
-    Row,
-    Settings,
-    rows_of,
-    series_of,
-    settings_of,
-    varying,
-)
+from specbench.report.figures.series import NothingToDraw, Settings, series_of, settings_of, varying
 from specbench.report.figures.text import PLAIN, drawable, shorten
+from specbench.report.frames import Row, rows_of
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,17 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from specbench.report.figures.canvas import COLUMN, PAGE, Canvas
-from specbench.report.figures.estimates import (
-    HEADLINES,
-    Metric,
-    describe,
-    draw_bars,
-    estimate,
-    is_number,
-    pooled,
-)
-from specbench.report.figures.series import NothingToDraw, Row, decodes, series_of
+from specbench.report.figures.estimates import HEADLINES, Metric, describe, draw_bars, estimate, pooled
+from specbench.report.figures.series import NothingToDraw, decodes, series_of
 from specbench.report.figures.text import distinct, shorten
+from specbench.report.frames import Row, is_number
 from specbench.workloads.selection import SPEC_BENCH_TASKS
 
 if TYPE_CHECKING:

@@ -1,14 +1,15 @@
 """The numbers that figures show, with their 95% intervals, and how they are drawn."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 
 from specbench.report.figures.canvas import Canvas
-from specbench.report.figures.series import NothingToDraw, Row, Series
+from specbench.report.figures.series import NothingToDraw, Series
+from specbench.report.frames import Row, is_number
 
 Place = TypeVar("Place", bound=Hashable)
 AXIS_LABELS = {
@@ -24,6 +25,7 @@ _REMEDIES = {
     "predicted_speedup": "decode with a source of cost, such as cost.c=0.1, or choose another metric",
 }
 _BAR_GROUP = 0.84  # of the distance between two groups
+_LONGEST_REACH = 2  # of an error bar that is shown whole, over the tallest bar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +33,10 @@ class Estimate:
     value: float
     interval: tuple[float, float] | None = None
     runs: int = 1
+    is_range: bool = False  # the runs have no interval of their own, so it only spans their values
 
 
 Points = Iterable[tuple[float, Estimate]]
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and bool(np.isfinite(float(value)))
 
 
 def estimate(totals: Mapping[str, Any], metric: str) -> Estimate:
@@ -57,13 +56,18 @@ def pooled(points: Iterable[tuple[Place, Estimate]]) -> dict[Place, Estimate]:
         if intervals := [each.interval for each in group if each.interval]:
             low, high = np.mean(intervals, axis=0)
             interval = float(min(low, *values)), float(max(high, *values))
-        means[place] = Estimate(float(np.mean(values)), interval, len(group))
+        if is_range := not intervals and len(group) > 1:
+            interval = min(values), max(values)
+        means[place] = Estimate(float(np.mean(values)), interval, len(group), is_range)
     return means
 
 
-def describe(estimates: Iterable[Estimate], opening: str = "Error bars are") -> list[str]:
+def describe(
+    estimates: Iterable[Estimate], intervals: str = "Error bars are", ranges: str = "Dotted bars are"
+) -> list[str]:
     shown = list(estimates)
-    notes = [f"{opening} 95% intervals."] if any(each.interval for each in shown) else []
+    notes = [f"{intervals} 95% intervals."] * any(each.interval and not each.is_range for each in shown)
+    notes += [f"{ranges} only the range of the runs."] * any(each.is_range for each in shown)
     fewest, most = (end(each.runs for each in shown) for end in (min, max))
     if most > 1:
         notes.append(f"Means of {'up to ' * (fewest < most)}{most} seeds or reruns.")
@@ -83,7 +87,7 @@ class Metric:
         """By default the first that any run has. A mock's speedup, the simulation's, is passed over."""
 
         def having(key: str) -> list[Row]:
-            return [run for run in runs if is_number(run.get(key))]
+            return [run for run in runs if is_number(run.get(key)) and math.isfinite(run[key])]
 
         if key is None:
             real = (
@@ -129,17 +133,38 @@ def draw_bars(canvas: Canvas, bars: Sequence[tuple[Series, Mapping[int, Estimate
     width = min(_BAR_GROUP / len(bars), 0.6)
     groups = len({place for _, points in bars for place in points})
     cap = min(1.5, 0.25 * 72 * canvas.room * width / groups)
+    drawn: list[tuple[float, Estimate]] = []
     for rank, (series, points) in enumerate(bars):
         moved = {place + (rank - (len(bars) - 1) / 2) * width: each for place, each in points.items()}
         heights = [each.value for each in moved.values()]
         canvas.name(canvas.ax.bar(list(moved), heights, width, **series.look.bar), series.label)
-        _draw_intervals(canvas, moved.items(), "black", cap, [halo])
+        drawn += moved.items()
+    _draw_intervals(canvas, drawn, "black", cap, [halo])
+    _cut_long_intervals(canvas, drawn)
+
+
+def _cut_long_intervals(canvas: Canvas, points: Sequence[tuple[float, Estimate]]) -> None:
+    """The interval of two or three questions can be so long that it would flatten every bar."""
+    from matplotlib.markers import CARETUP
+
+    tallest = max(1, *(each.value for _, each in points))  # 1 is plain decoding, which must stay in view
+    top = _LONGEST_REACH * tallest
+    if cut := {place: each.interval[1] for place, each in points if each.interval and each.interval[1] > top}:
+        canvas.ax.plot([*cut], [top] * len(cut), "k", ls="", marker=CARETUP, markersize=4, clip_on=False)
+        canvas.ax.set_ylim(top=top)
+        canvas.notes.append(f"Arrowheads mark cut error bars, which reach up to {max(cut.values()):,.1f}.")
 
 
 def _draw_intervals(canvas: Canvas, points: Points, colour: str, cap: float, effects: list[Any]) -> None:
-    if known := [(place, *each.interval) for place, each in points if each.interval]:
+    kinds: dict[bool, list[tuple[float, float, float]]] = {}
+    for place, each in points:
+        if each.interval:
+            kinds.setdefault(each.is_range, []).append((place, *each.interval))
+    for is_range, known in kinds.items():
         places, low, high = np.array(known).T
-        style = {"ecolor": colour, "elinewidth": 0.6, "capsize": cap, "capthick": 0.6, "zorder": 2.5}
-        canvas.ax.errorbar(
-            places, (low + high) / 2, (high - low) / 2, fmt="none", path_effects=effects, **style
-        )
+        style = {"zorder": 2.5, "path_effects": effects}
+        if is_range:
+            canvas.ax.vlines(places, low, high, colour, "dotted", linewidth=0.9, **style)
+        else:
+            style |= {"ecolor": colour, "elinewidth": 0.6, "capsize": cap, "capthick": 0.6}
+            canvas.ax.errorbar(places, (low + high) / 2, (high - low) / 2, fmt="none", **style)

@@ -10,8 +10,9 @@ from specbench.report.figures.bias import plot_speed_against_bias
 from specbench.report.figures.by_task import plot_by_task
 from specbench.report.figures.estimates import HEADLINES
 from specbench.report.figures.heat_map import plot_heat_map, swept_keys
-from specbench.report.figures.series import NothingToDraw, rows_of
+from specbench.report.figures.series import NothingToDraw, TooMuchToDraw
 from specbench.report.figures.sweeps import plot_by_batch_size, plot_by_draft_len
+from specbench.report.frames import rows_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,7 +22,7 @@ _MOST_AUDITS_APART = 8
 
 
 def figures_for(frame: "pd.DataFrame") -> Iterator[tuple[str, "Figure"]]:
-    """Each with a name that is safe for a file."""
+    """Each with a name that is safe for a file. After the last, `TooMuchToDraw` names any too crowded."""
     plots: dict[str, Callable[..., Any]] = {}
     for metric in HEADLINES:
         plots[f"{metric}_by_task"] = functools.partial(plot_by_task, metric=metric)
@@ -41,9 +42,15 @@ def figures_for(frame: "pd.DataFrame") -> Iterator[tuple[str, "Figure"]]:
             plots[f"audit_{number}"] = lambda frame, place=place: plot_audit(frame.iloc[[place]])
     else:
         plots["audit"] = plot_audit
+    crowded: dict[str, list[str]] = {}
     for name, plot in plots.items():
         try:
             axes = plot(frame)
         except NothingToDraw:
             continue
-        yield name, axes.figure
+        except TooMuchToDraw as error:
+            crowded.setdefault(str(error), []).append(name)
+        else:
+            yield name, axes.figure
+    if crowded:
+        raise TooMuchToDraw(" ".join(f"{', '.join(names)}: {why}" for why, names in crowded.items()))

@@ -10,17 +10,18 @@ import numpy as np
 from specbench.config import COMPONENTS
 from specbench.errors import InputError
 from specbench.report.figures.canvas import COLUMN, HEIGHT, LABEL_SIZE, PAGE, TICK_SIZE, Canvas
-from specbench.report.figures.estimates import Estimate, Metric, describe, estimate, is_number, pooled
+from specbench.report.figures.estimates import Estimate, Metric, describe, estimate, pooled
 from specbench.report.figures.series import (
     NothingToDraw,
-    Row,
     Settings,
+    TooMuchToDraw,
     circumstances,
     decodes,
     settings_of,
     varying,
 )
 from specbench.report.figures.text import PLAIN, distinct, inches, shorten, wrapped
+from specbench.report.frames import Row, is_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,7 +77,8 @@ def plot_heat_map(
     notes = [f"{shorten(min(methods), 80)}."] if len(methods) == 1 else []
     if "draft_len" in varying(settings) and "draft_len" not in (x, y):
         notes.append("The proposers differ in draft_len.")
-    notes += [*describe(cells.values(), "± gives"), *["* Lossy."] * bool(lossy), *chosen.notes]
+    notes += describe(cells.values(), "± gives", "± with † covers")
+    notes += [*["* Lossy."] * bool(lossy), *chosen.notes]
     return canvas.finish(notes)
 
 
@@ -135,7 +137,7 @@ def _values(settings: list[Settings], key: str) -> dict[str, str]:
         key=lambda value: (0, value) if is_number(value) else (1, 0),  # type: ignore[arg-type, return-value]
     )
     if len(values) > MOST_VALUES:
-        raise NothingToDraw(
+        raise TooMuchToDraw(
             f"{key} has {len(values)} values, and a heat map holds {MOST_VALUES}; choose fewer."
         )
     return {repr(value): shorten(_name(value)) for value in values}
@@ -150,4 +152,4 @@ def _cell(each: Estimate, lossy: bool) -> str:
     text = f"{each.value:.{digits}f}{'*' * lossy}"
     if each.interval:
         text += f"\n±{max(each.interval[1] - each.value, each.value - each.interval[0]):.{digits}f}"
-    return text
+    return text + "†" * each.is_range

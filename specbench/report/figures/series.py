@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,26 +12,24 @@ from specbench.config import COMPONENTS, CONF_DIR
 from specbench.errors import InputError
 from specbench.report.figures.palette import PROPOSERS, VERIFIERS, Look, look_of, told_apart
 from specbench.report.figures.text import distinct, shorten
-from specbench.results.labels import labels
+from specbench.report.frames import Row, rows_of
+from specbench.results.labels import NO_EFFECT, labels
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Row = dict[str, Any]
 Settings = dict[str, Any]
 MOST_SERIES = 24
 _LONGEST_LABEL = 100
-_NEEDED = ("task", "proposer", "verifier", "lossy")
-# These change no result, or repeat another key.
-_IGNORED = re.compile(
-    r"seed|output_dir|(config\.)?baseline|compilation_cache|profiler_dir|draft\.mesh.*"
-    r"|(wandb|distributed|report)\..*|(target|draft)\.batch_size"
-)
 _OF_THE_METHOD = re.compile(r"(proposer|verifier|length|draft)(\..*)?|draft_len|eos_ids|target\._target_")
 
 
 class NothingToDraw(InputError):
     """The frame does not suit this figure."""
+
+
+class TooMuchToDraw(InputError):
+    """The figure applies, but cannot hold all of these runs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,34 +39,10 @@ class Series:
     runs: list[Row]
 
 
-def rows_of(frame: "pd.DataFrame", task: str) -> list[Row]:
-    """The runs of one task, with None for every gap."""
-    import pandas as pd
-
-    if isinstance(frame, pd.Series):
-        frame = frame.to_frame().T
-    if not isinstance(frame, pd.DataFrame):
-        raise InputError(f"The frame is a {type(frame).__name__}; give what load_results(folder) returns.")
-    if missing := [column for column in _NEEDED if column not in frame]:
-        raise NothingToDraw(
-            f"The frame has no column {missing[0]}; give rows of load_results(folder), whole."
-        )
-    rows = [dict(zip(frame.columns, values, strict=True)) for values in frame.to_numpy(object)]
-    return [
-        {str(key): None if value is pd.NA or _is_nan(value) else value for key, value in row.items()}
-        for row in rows
-        if row["task"] == task
-    ]
-
-
 def decodes(frame: "pd.DataFrame") -> list[Row]:
     if rows := rows_of(frame, "decode"):
         return rows
     raise NothingToDraw("The frame holds no decode; load a folder with one, or filter it less.")
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
 
 
 @functools.cache
@@ -82,7 +55,7 @@ def settings_of(run: Row) -> Settings:
     found = {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in run.items()
-        if ("." in key or key in _top_level_keys()) and not _IGNORED.fullmatch(key)
+        if ("." in key or key in _top_level_keys()) and key != "seed" and not NO_EFFECT.fullmatch(key)
         if run.get("draft") or not key.startswith("draft.")
     }
     return {"target": None, "draft": None, "length": None} | found
@@ -123,7 +96,7 @@ def series_of(
     """Also gives the notes that a reader of these series needs."""
     groups = sorted(grouped(runs, along, timed), key=lambda group: _rank(group[0]))
     if len(groups) > MOST_SERIES:
-        raise NothingToDraw(
+        raise TooMuchToDraw(
             f"These runs make {len(groups)} series, and a figure holds {MOST_SERIES}; "
             "choose fewer rows, such as frame[frame.proposer == 'blend']."
         )

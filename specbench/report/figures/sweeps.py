@@ -15,10 +15,10 @@ from specbench.report.figures.estimates import (
     describe,
     draw_line,
     estimate,
-    is_number,
     pooled,
 )
-from specbench.report.figures.series import NothingToDraw, Row, Series, decodes, series_of
+from specbench.report.figures.series import NothingToDraw, Series, decodes, grouped, series_of
+from specbench.report.frames import Row, is_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,15 +67,15 @@ def _lines(frame: "pd.DataFrame", metric: str | None, key: str) -> tuple[Metric,
     chosen = Metric.choose(metric, decodes(frame))
     if not all(is_number(run.get(key)) for run in chosen.runs):
         raise NothingToDraw(f"The frame has no {key} for some run; give whole rows of load_results(folder).")
+    if all(len({run[key] for run in group}) < 2 for group in grouped(chosen.runs, [key], chosen.timed)):
+        raise NothingToDraw(
+            f"No two runs with a {chosen.label} differ in {key} alone; sweep it, as in -m {key}=1,2,4,8."
+        )
     everything, notes = series_of(chosen.runs, [key], chosen.timed)
     lines = [
         (series, pooled((int(run[key]), estimate(run, chosen.key)) for run in series.runs))
         for series in everything
     ]
-    if all(len(points) < 2 for _, points in lines):
-        raise NothingToDraw(
-            f"No two runs with a {chosen.label} differ in {key} alone; sweep it, as in -m {key}=1,2,4,8."
-        )
     return chosen, lines, notes
 
 

@@ -71,6 +71,30 @@ def test_other_settings_make_series_and_seeds_are_pooled():
     assert intervals(ax)[0] == (1.5, 2.5) and "up to 2 seeds" in note(ax)
 
 
+def test_seeds_with_no_interval_show_their_range_as_such():
+    batched = [decode(batch_size=8, speedup=x, seed=seed) for seed, x in enumerate((1.0, 1.5))]
+    runs = frame(decode(speedup=2.0, speedup_ci=[1.5, 2.5]), *batched)
+    ax = plot_by_batch_size(runs)
+    assert intervals(ax) == [(1.5, 2.5), (1.0, 1.5)]
+    assert [bool(each.get_linestyle()[0][1]) for each in ax.collections] == [False, True]
+    assert "95% intervals. Dotted bars are only the range of the runs." in note(ax)
+    assert "95%" not in note(plot_by_batch_size(runs.drop(columns="speedup_ci")))
+    cells = plot_heat_map(runs, "batch_size", "draft_len")
+    assert [text.get_text() for text in cells.texts] == ["2.00\n±0.50", "1.25\n±0.25†"]
+    assert "† covers only the range" in note(cells)
+
+
+def test_an_absurd_interval_is_cut_and_marked():
+    def drawn(high):
+        parts = {"a": {"speedup": 1.5, "speedup_ci": [0, high]}}
+        return plot_by_task(frame(decode(speedup=2.0, speedup_ci=[1, 3], by_category=parts)))
+
+    cut, whole = drawn(1920), drawn(3.5)
+    assert cut.get_ylim() == (0, 4) and "reach up to 1,920" in note(cut)
+    assert [each.get_xydata().tolist() for each in cut.lines if not each.get_clip_on()] == [[[0, 4]]]
+    assert whole.get_ylim()[1] > 3.5 and "cut" not in note(whole)
+
+
 def test_what_no_config_key_states_also_keeps_runs_apart():
     def on(**provenance):
         return lengths(speedup=1.5, provenance=provenance, run=str(provenance))
@@ -185,7 +209,7 @@ def test_a_models_audit_is_shown_in_bands_of_probability():
         (plot_by_batch_size, frame(*lengths()), "batch_size=1,2"),
         (lambda runs: plot_by_draft_len(runs, "speedup"), frame(*lengths()), "baseline=true"),
         (lambda runs: plot_by_draft_len(runs, ax=[]), frame(*lengths()), "one matplotlib Axes"),
-        (plot_by_draft_len, frame(*(decode(batch_size=n) for n in range(30))), "30 series"),
+        (plot_by_draft_len, frame(*(run for n in range(30) for run in lengths(batch_size=n))), "30 series"),
         (plot_speed_against_bias, frame(decode(**lenient(0.5))), "task=audit"),
         (plot_audit, frame(decode()), "task=audit"),
         (plot_audit, frame(audit(0.0)), "greedy"),

@@ -1,0 +1,42 @@
+"""How tables and figures read a frame of `load_results`."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from specbench.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Row = dict[str, Any]
+
+
+def rows_of(
+    frame: "pd.DataFrame", task: str, needed: Sequence[str] = ("proposer", "verifier", "lossy")
+) -> list[Row]:
+    """The runs of one task, with None for every gap."""
+    import pandas as pd
+
+    if isinstance(frame, pd.Series):
+        frame = frame.to_frame().T
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"The frame is a {type(frame).__name__}; give what load_results(folder) returns.")
+    if missing := [column for column in ("task", *needed) if column not in frame]:
+        raise InputError(f"The frame has no column {missing[0]}; give rows of load_results(folder), whole.")
+    rows = [dict(zip(frame.columns, values, strict=True)) for values in frame.to_numpy(object)]
+    return [
+        {str(key): None if is_missing(value) else value for key, value in row.items()}
+        for row in rows
+        if row["task"] == task
+    ]
+
+
+def is_missing(value: Any) -> bool:
+    import pandas as pd
+
+    return pd.isna(value) is True if not isinstance(value, list | dict) else False
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and not is_missing(value)
