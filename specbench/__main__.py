@@ -6,7 +6,7 @@ import sys
 import traceback
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -16,17 +16,20 @@ from yaml import YAMLError
 
 from specbench.config import CONF_DIR
 from specbench.errors import BAD_INPUT, InputError
+from specbench.files import writing
 from specbench.launch import output_folder, plain_warnings, run_job, shared_in
+from specbench.results.tracking import check_tracking
 from specbench.sweep import Sweep
 from specbench.terminal import complain
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
 _CONFIG_PATH_FLAGS = ("--config-path", "-cp")
 _LAUNCHERS = ("joblib", "submitit")
-# Given as overrides, so that they also hold for a saved config.yaml: Hydra writes nothing of its own.
+# Given as overrides, so that they also hold for a saved config.yaml: Hydra writes only a
+# sweep's multirun.yaml.
 _QUIET_HYDRA = (
     "hydra.run.dir=.",
-    "hydra.sweep.dir='${sweep_folder:${output_dir}}'",
+    "hydra.sweep.dir='${sweep_folder:${output_dir},${wandb}}'",
     "hydra.sweep.subdir=.",
     "hydra.output_subdir=null",
     "hydra/job_logging=none",
@@ -63,8 +66,13 @@ def _launch() -> int:
     launch, statuses = uuid.uuid4().hex, [0]
     sweeps: list[Sweep] = []
 
-    def choose_sweep_folder(output_dir: Any) -> str:
-        sweeps[:] = sweeps or [Sweep(output_folder(output_dir))]
+    def choose_sweep_folder(output_dir: Any, wandb: DictConfig) -> str:
+        """Runs before any job is launched, so it also refuses what would fail them all."""
+        if not sweeps:
+            check_tracking(cast(dict[str, Any], OmegaConf.to_container(wandb, resolve=True)))
+            with writing(folder := output_folder(output_dir)):
+                folder.mkdir(parents=True, exist_ok=True)
+            sweeps.append(Sweep(folder))
         return str(sweeps[0].folder)
 
     @hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")
@@ -78,11 +86,16 @@ def _launch() -> int:
         if sweeps:
             complain(f"To go on from the finished jobs, run it again with output_dir={sweeps[0].folder}")
         raise
+    except (BrokenPipeError, HydraException, OmegaConfBaseException):
+        raise
     except Exception as error:
-        if isinstance(error, BrokenPipeError) or not (sweeps and sweeps[0].has_started(launch)):
+        if not sweeps:
             raise
-        # A launcher lost a job, say to a time limit. What the others did still counts.
-        complain(f"Error: the launcher stopped. {''.join(traceback.format_exception_only(error)).strip()}")
+        complain(
+            f"Error: the launcher stopped. {''.join(traceback.format_exception_only(error)).strip()}\n"
+            "Jobs may still be running, or may never have started. Mend the cause, and run the sweep again "
+            f"with output_dir={sweeps[0].folder} once they have ended."
+        )
         statuses.append(BAD_INPUT)
     if sweeps and sweeps[0].has_started(launch):
         statuses.append(sweeps[0].close(launch))
@@ -108,7 +121,10 @@ def _mended(arguments: Sequence[str]) -> list[str]:
 
 def _explain(error: Exception) -> str:
     """Hydra's message, without its advice to add an unknown key with `+`."""
-    message = str(error).split("\n\nConfig search path")[0].strip()
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, InputError):  # OmegaConf wraps what a resolver raises
+        cause = cause.__context__
+    message = str(cause or error).split("\n\nConfig search path")[0].strip()
     if unknown := re.match(r"Could not override '([^']*)'\.\s*To append", message):
         return (
             f"Unknown key {unknown[1]} for the chosen components; `--cfg job` lists the keys that they take."

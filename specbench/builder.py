@@ -15,6 +15,7 @@ from specbench.decode.foreign import adopt
 from specbench.decode.requests import Request
 from specbench.errors import InputError, require_int
 from specbench.results.folder import RunFolder, config_text
+from specbench.run import LIMITS
 from specbench.sampling.settings import Sampling
 from specbench.sharing import Shared
 from specbench.targets.trace import Trace
@@ -41,9 +42,9 @@ class Job(contextlib.ExitStack):
         self.in_sweep, self.shared = shared is not None, shared or Shared()
         self.has_draft = config["draft"]["_target_"] != _DEFAULT_DRAFT
         # What is cheap to check is checked before any model is loaded.
-        for key, least in {"draft_len": 0, "max_new_tokens": 1, "batch_size": 1, "seed": 0}.items():
+        for key, bounds in {**LIMITS, "seed": (0, None)}.items():
             if config[key] is not None:
-                require_int(key, config[key], least)
+                require_int(key, config[key], *bounds)
         self.sampling = Sampling(**config["sampling"])
         self.workload_settings = WorkloadSettings(**config["workload"])
         self.replays = config["target"]["_target_"] == _TRACE

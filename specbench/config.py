@@ -45,7 +45,8 @@ def check_keys(config: Config) -> None:
     for key, value in config.items():
         if key in COMPONENTS and not _is_component(value):
             raise InputError(
-                f"{key} is {value!r}; choose one of its presets, as in --help, or set {key}._target_."
+                f"{key} is {value!r}; choose one of its presets, as in --help, or set {key}._target_. "
+                "A saved config takes new values for its keys, but no presets."
             )
         if _is_component(value):
             _check_component(key, value)
@@ -69,9 +70,9 @@ def file_hashes(config: Config) -> dict[str, str]:
 
 
 def unshaping_defaults() -> Config:
-    """The keys that say where results go rather than what they are, which a saved config leaves unset."""
+    """The keys that change no result, which a saved config leaves at their defaults."""
     defaults = _read(CONF_DIR / "config.yaml")
-    return {key: defaults[key] for key in ("output_dir", "wandb")}
+    return {key: defaults[key] for key in ("output_dir", "wandb", "profiler_dir", "compilation_cache")}
 
 
 def build(key: str, node: Config, offered: Mapping[str, Callable[[], Any]]) -> Any:

@@ -66,9 +66,9 @@ def _run_alone(config: Config) -> int:
     job = Job(config, lambda: output_folder(config["output_dir"]), choices=_choices())
     try:
         return _run_task(job, None)
-    except KeyboardInterrupt:
-        if "folder" in vars(job) and job.folder.progress.exists():
-            complain(f"To go on from the finished requests, run it again with output_dir={job.folder.path}")
+    except (KeyboardInterrupt, InputError):
+        if "folder" in vars(job) and any(job.folder.progress.glob("*/requests-*")):
+            complain(f"The finished requests are kept. To go on from them, set output_dir={job.folder.path}")
         raise
 
 
@@ -101,11 +101,20 @@ def _run_unless_finished(config: Config, sweep: Sweep, shared: "Shared") -> tupl
     job = Job(config, lambda: folder.path, shared, _choices())
     group = {"decode": "proposer", "audit": "verifier"}.get(config["task"], "task")
     folder: RunFolder = sweep.job_folder(job.choices.get(group, str(config["task"])), job.saved_config)
-    if not folder.is_finished:
+    if not _is_whole(folder, config["task"]):
         return _run_task(job, sweep.folder.resolve().name), False
     say(f"Skipped: {folder.path} is finished.")
     audit = json.loads((folder.path / "audit.json").read_bytes()) if config["task"] == "audit" else None
     return BROKEN_CLAIM if audit and audit["verdict"] == "biased" and not audit["lossy"] else 0, True
+
+
+def _is_whole(folder: RunFolder, task: str) -> bool:
+    from specbench.results.saved import SavedRun
+
+    try:
+        return folder.is_finished and (task not in ("decode", "audit") or bool(SavedRun.read(folder.path)))
+    except InputError:
+        return False
 
 
 def _checked(composed: DictConfig) -> Config:
@@ -113,6 +122,10 @@ def _checked(composed: DictConfig) -> Config:
     _refuse_hidden_presets()
     if not _choices():  # not composed of presets, so saved by a run
         config = with_later_keys(config)
+        overridden = [text.partition("=")[0] for text in HydraConfig.get().overrides.task]
+        for role in ("target", "draft") if "batch_size" in overridden else ():
+            if "batch_size" in config[role] and f"{role}.batch_size" not in overridden:
+                config[role]["batch_size"] = config["batch_size"]  # the link that saving resolved
     check_keys(config)
     return config
 
@@ -135,11 +148,13 @@ def _choices() -> dict[str, str]:
 
 def _run_task(job: "Job", sweep_name: str | None) -> int:
     from specbench.fit import out_of_memory
+    from specbench.provenance import code_state
     from specbench.results.tracking import check_tracking, track_run
     from specbench.runtime import configure_jax, profiler_trace
 
     config = job.config
     check_tracking(config["wandb"])
+    code_state()
     configure_jax(config)
     with job, profiler_trace(config["profiler_dir"]):
         try:

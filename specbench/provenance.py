@@ -1,12 +1,14 @@
 """What it takes to repeat a result: versions, device, seed, commit, model revision and workload."""
 
 import datetime
+import functools
 import hashlib
 import importlib.metadata
 import json
 import os
 import platform
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,11 +43,24 @@ def provenance(job: "Job") -> dict[str, Any]:
 def circumstances(job: "Job") -> dict[str, Any]:
     """What must stay as it is, beside the config, for two stretches of work to make one run."""
     described = provenance(job)
-    kept = ("versions", "device", "target", "draft")
-    prompts = hashlib.sha256()
-    for request in job.requests:
-        prompts.update(request.prompt_ids.tobytes() + b"\xff" * 4)
-    return {key: described.get(key) for key in kept} | {"tokenised prompts' hash": prompts.hexdigest()[:16]}
+    folders = (Path(str(job.config[role].get("name"))).expanduser() for role in ("target", "draft"))
+    weights = (path.stat() for folder in folders for path in sorted(folder.glob("*.safetensors")))
+    return {key: described.get(key) for key in ("versions", "device", "target", "draft")} | {
+        "local weights' size and time": [(file.st_size, int(file.st_mtime)) for file in weights],
+        "tokenised prompts' hash": _digest(request.prompt_ids.tobytes() for request in job.requests),
+        "specbench code's hash": code_state()["code_sha256"],
+    }
+
+
+@functools.cache
+def code_state() -> dict[str, Any]:
+    """Read once, at a process's first job: what is edited later is not what runs."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return _commit() | {"code_sha256": _digest(path.read_bytes() for path in sources)}
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
 
 def environment() -> dict[str, Any]:
@@ -59,7 +74,7 @@ def environment() -> dict[str, Any]:
             "count": jax.device_count(),
             "cpu_cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         },
-        **_commit(),
+        **code_state(),
     }
 
 

@@ -17,6 +17,7 @@ from specbench.decode.requests import Generation, Request
 from specbench.decode.round import Method
 from specbench.decode.schedule import Job, Scheduler, make_jobs
 from specbench.errors import InputError, require_int
+from specbench.fit import require_room
 from specbench.proposers.none import NoDraft
 from specbench.results.metrics import summarize
 from specbench.results.progress import Progress
@@ -24,7 +25,8 @@ from specbench.sampling.settings import Sampling, token_list
 from specbench.verifiers.rejection import Rejection
 
 MAX_DRAFT_LEN = 256
-MAX_LENGTH = 2**24
+LIMITS = {"draft_len": (0, MAX_DRAFT_LEN), "max_new_tokens": (1, 2**24), "batch_size": (1, 2**20)}
+REQUEST_BYTES = 1000  # the least that the host keeps of one
 DEFAULT_MAX_NEW_TOKENS = 128
 
 
@@ -147,10 +149,11 @@ def plan_decode(
     target = adopt(target, Target)
     requests = checked_requests(prompts, target)
     if max_new_tokens is not None:
-        require_int("max_new_tokens", max_new_tokens, 1, MAX_LENGTH)
+        require_int("max_new_tokens", max_new_tokens, *LIMITS["max_new_tokens"])
     elif target.has_logits:
         max_new_tokens = DEFAULT_MAX_NEW_TOKENS
-    require_int("workload.repeats", repeats, 1)
+    count = require_int("workload.repeats", repeats, 1) * len(requests)
+    require_room(f"{count:,} requests", count * REQUEST_BYTES, "Lower workload.repeats or workload.limit.")
     require_int("seed", seed, 0)
     method, setup = assemble(target, proposer, verifier, sampling, draft_len, eos_ids, batch_size)
     return Plan(method, setup, requests, method.proposer.load_memory(setup), max_new_tokens, repeats, seed)
@@ -179,9 +182,9 @@ def assemble(
         )
     draft_len = proposer.default_draft_len if draft_len is None else draft_len
     setup = Setup(
-        rows=require_int("batch_size", batch_size, 1, 2**20),
+        rows=require_int("batch_size", batch_size, *LIMITS["batch_size"]),
         capacity=0,
-        draft_len=require_int("draft_len", draft_len, 0, MAX_DRAFT_LEN),
+        draft_len=require_int("draft_len", draft_len, *LIMITS["draft_len"]),
         vocab_size=max(target.vocab_size, 0 if target.has_logits else proposer.least_vocab_size),
         has_logits=target.has_logits,
         vocabulary=target.vocabulary,

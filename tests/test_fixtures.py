@@ -1,12 +1,15 @@
 """What released versions stored. These files never change; a new format adds its own."""
 
+import inspect
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import specbench
+from specbench.config import CONF_DIR
 from specbench.cost import profile
 from specbench.ngram import native_file
 from specbench.results import folder
@@ -41,3 +44,33 @@ def test_a_stored_run_is_reported_replayed_and_run_again(runs, tmp_path):
     replayed = decode(tmp_path / "replay", "target=trace", f"workload.path={runs}/decode/generations.jsonl")
     again = decode(tmp_path / "again", f"--config-path={runs}/decode")
     assert replayed[0]["rounds"] == again[0]["rounds"] == stored["rounds"]
+
+
+def dotted_keys(node, prefix=""):
+    for key, value in node.items():
+        if isinstance(value, dict) and key != "hydra":
+            yield from dotted_keys(value, f"{prefix}{key}.")
+        elif key not in ("defaults", "hydra", "_target_"):
+            yield prefix + key
+
+
+def interface():
+    """A line for each public name, argument, preset, config key and `_target_`."""
+    for name in specbench.__all__:
+        yield f"name {name}"
+        if inspect.isfunction(function := getattr(specbench, name)):
+            yield from (f"argument {name} {each}" for each in inspect.signature(function).parameters)
+    for path in CONF_DIR.rglob("*.yaml"):
+        preset, content = (
+            path.relative_to(CONF_DIR).with_suffix("").as_posix(),
+            yaml.safe_load(path.read_text()),
+        )
+        yield f"preset {preset}"
+        yield from (f"key {preset} {key}" for key in dotted_keys(content) if "experiment/" not in preset)
+        if "_target_" in content:
+            yield f"target {content['_target_']}"
+
+
+def test_nothing_that_was_released_has_gone():
+    released = (FIXTURES / "interface.txt").read_text().splitlines()
+    assert len(released) > 300 and set(released) - set(interface()) == set()

@@ -76,6 +76,8 @@ def test_the_bare_command_runs_from_the_wheel(built, tmp_path):
     where = run_installed(built, tmp_path, "-c", "import sys; print(sys.path)")
     assert repr(str(ROOT)) not in where
     run_installed(built, tmp_path, "-m", "specbench")
+    quickstart = run_installed(built, tmp_path, "-m", "specbench", "+experiment=quickstart", "--cfg", "job")
+    assert "SmolLM2" in quickstart
     (summary,) = tmp_path.rglob("summary.json")
     assert json.loads(summary.read_text())["provenance"]["versions"]["specbench"] == PROJECT["version"]
 

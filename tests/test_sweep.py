@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 
@@ -21,8 +20,6 @@ def counted_target(seed=0):
 def verifier_that(fate):
     if fate == "raises":
         raise ZeroDivisionError("a fault of its own")
-    if fate == "dies":
-        os._exit(9)
     return Rejection()
 
 
@@ -53,6 +50,8 @@ def test_a_sweep_run_again_does_only_what_is_new(tmp_path):
     result = run_cli(*sweep, "seed=3,2,1")
     assert result.status == 0 and "1 run, 2 skipped as finished, 0 failed" in result.out
     assert {path: path.stat().st_mtime_ns for path in before} == before
+    next(tmp_path.glob("sweep/*/steps.parquet")).unlink()
+    assert "1 run, 2 skipped" in run_cli(*sweep, "seed=1,2,3").out
     (tmp_path / "bias.json").write_text('{"1": 2}')
     assert "1 run, 0 skipped" in run_cli(*sweep, "seed=1").out
     assert len(summaries(tmp_path / "sweep")) == 4
@@ -104,3 +103,19 @@ def test_a_launcher_gives_what_one_process_does(tmp_path, launcher):
     assert run_cli("-m", *SHORT, "seed=1", "output_dir=here").status == 0
     (theirs,), (ours,) = (tmp_path.glob(f"{name}/*/generations.jsonl") for name in ("sweep", "here"))
     assert (theirs.parent.name, theirs.read_text()) == (ours.parent.name, ours.read_text())
+
+
+def test_a_job_whose_process_dies_is_listed(tmp_path):
+    (tmp_path / "fatal.py").write_text("import os\n\ndef verifier():\n    os._exit(9)\n")
+    result = launched("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "verifier._target_=fatal.verifier")
+    assert result.returncode == 1 and "the launcher stopped" in result.stderr
+    assert "stopped before it finished" in result.stderr and "0 run" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("override", "message"), [("output_dir=taken", "Cannot write"), ("wandb.mode=on", "wandb.mode")]
+)
+def test_what_would_fail_every_job_is_refused_once(tmp_path, override, message):
+    (tmp_path / "taken").touch()
+    result = run_cli("-m", "seed=1,2", override)
+    assert result.status == 1 and result.err.startswith(f"Error: {message}") and "Job" not in result.out

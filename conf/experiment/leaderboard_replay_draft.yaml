@@ -1,5 +1,5 @@
 # @package _global_
-# The same for the draft model. It has no memory, so a batch changes only the time that this takes.
+# The same for the draft model. It has no memory, so a batch changes its rounds only by rounding.
 defaults:
   - override /target: trace
   - override /proposer: draft_model

@@ -1,5 +1,5 @@
 # @package _global_
-# Measured speedup of every proposer. The last job, plain against plain, shows how far the machine drifted.
+# Measured speedup of every proposer; `none` is a control. experiments/interleaved.py runs it free of drift.
 defaults:
   - override /target: hf
   - override /draft: hf

@@ -37,7 +37,7 @@ def ran_model(proposer: Proposer, source: np.ndarray) -> np.ndarray:
 def pass_width(proposer: Proposer, draft_len: int) -> int:
     """The tokens a row that the target's pass is compiled for."""
     parts = leaves(proposer)
-    sizes = (_shape(part, draft_len).size if isinstance(part, DraftModel) else draft_len for part in parts)
+    sizes = (part.tree_shape(draft_len).size if isinstance(part, DraftModel) else draft_len for part in parts)
     return 1 + (draft_len and min(sum(sizes), draft_len))
 
 

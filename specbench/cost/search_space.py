@@ -1,5 +1,6 @@
 """From `tune.settings` to candidates, and from a winner back to a command line."""
 
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -80,9 +82,25 @@ def _expand(line: str) -> Iterator[tuple[str, ...]]:
     return itertools.product(*choices)
 
 
+@contextlib.contextmanager
+def _presets_in_reach() -> Iterator[None]:
+    """Under a saved config, Hydra sees only that run's folder."""
+    session = GlobalHydra.instance()
+    if session.config_loader().get_group_options("proposer"):
+        yield
+        return
+    saved, session.hydra = session.hydra, None
+    try:
+        with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = saved
+
+
 def _compose(overrides: Sequence[str]) -> Config:
     try:
-        config: Any = OmegaConf.to_container(hydra.compose("config", list(overrides)), resolve=True)
+        with _presets_in_reach():
+            config: Any = OmegaConf.to_container(hydra.compose("config", list(overrides)), resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(f"{str(error).splitlines()[0]} Check it against --help.") from error
     check_keys(config)

@@ -99,6 +99,8 @@ class Logbook:
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         """Takes back an export. The time spent on requests that never finished is left out."""
         lines, steps = saved["lines"], {name: saved[name] for name in _COLUMNS}
+        if self.responses.keys() & lines.tolist():
+            raise ValueError("it holds a request twice")
         responses = np.split(saved["responses"], saved["lengths"].cumsum()[:-1])
         self.responses |= dict(zip(lines.tolist(), responses, strict=True))
         self.resumed += len(lines)

@@ -10,6 +10,7 @@ import numpy as np
 from specbench.decode.batch import Batch, holds_anything
 from specbench.decode.checks import FAULT_MESSAGES, Fault
 from specbench.decode.contracts import Memory, Setup
+from specbench.decode.footprint import require_batch_room
 from specbench.decode.logbook import Logbook
 from specbench.decode.requests import Generation, Request, Tokens
 from specbench.decode.round import Method
@@ -46,7 +47,7 @@ class Scheduler:
     def run(self, jobs: Sequence[Job], memory: Memory, on_finish: Callable[[Memory], None]) -> Memory:
         """Decodes the jobs and their later turns; gives the memory as it stands afterwards.
 
-        `on_finish` is called whenever requests have finished, with a memory that is valid during the call.
+        `on_finish` is called where the work could be taken up again. Its memory is valid during the call.
         """
         memoryless = not holds_anything(memory)
         needs = np.array([self._slots_needed(job.request) for job in jobs])
@@ -57,6 +58,7 @@ class Scheduler:
         # A memory makes the order matter. It is kept exactly where it is well defined: one row at a time.
         if memoryless or self.setup.rows > 1:
             jobs = sorted(jobs, key=self._capacity)
+        self._require_room_for_outliers(jobs, memory)
         waiting = collections.deque(jobs)
         while waiting:
             capacity = self._capacity(waiting[0])
@@ -69,6 +71,13 @@ class Scheduler:
             memory = batch.memory
             del batch  # frees its cache before the next one is allocated
         return memory
+
+    def _require_room_for_outliers(self, jobs: Sequence[Job], memory: Memory) -> None:
+        """Their batches come last, when a refusal would cost the work done."""
+        for capacity, count in collections.Counter(map(self._capacity, jobs)).items():
+            if capacity > self.usual_capacity:
+                setup = dataclasses.replace(self.setup, rows=min(self.setup.rows, count), capacity=capacity)
+                require_batch_room(self.method, setup, memory, self._rounds_per_scan(setup.rows))
 
     def _run_wave(
         self, batch: Batch, waiting: collections.deque[Job], on_finish: Callable[[Memory], None]
@@ -115,7 +124,9 @@ class Scheduler:
                 self._collect(batch, finished, seated, waiting)
                 self.log.charge("decode_s", lines, finished)
                 lines[finished] = -1
-                on_finish(batch.memory)
+                # A batch that is draining would drain again after a restart, and be timed twice for it.
+                if waiting or not seated:
+                    on_finish(batch.memory)
         return outgrown
 
     def _collect(

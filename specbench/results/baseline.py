@@ -45,20 +45,31 @@ def compare_with_plain(run: Run, plain: Baseline) -> dict[str, Any]:
             {"request": line, **_divergence(run, *pairs[line], with_gap=rank < MOST_GAPS)}
             for rank, line in enumerate(first_parted)
         ]
-    return speedup_of(run, plain, np.ones(len(run.generations), bool)) | {"baseline": baseline}
+    return Speedups(run, plain).of(np.arange(len(run.generations))) | {"baseline": baseline}
 
 
-def speedup_of(run: Run, plain: Baseline, chosen: Chosen) -> dict[str, Any]:
-    """Requests that shared passes have no time of their own, so a batch has only the overall figure."""
-    alone = run.setup.rows == 1
-    ids = [str(generation.request.id) for generation in run.generations]
-    question = np.unique(np.array(ids, object)[chosen], return_inverse=True)[1]
-    columns = (lengths(run.generations), run.details.decode_s, lengths(plain.generations), plain.decode_s)
-    sums = np.stack([np.bincount(question, column[chosen]) for column in columns])
-    if not (alone or chosen.all()) or not sums.sum(axis=1).all():
-        return {"speedup": None, "speedup_ci": None}
-    speedup, interval = product_with_t_interval(sums, powers=np.array([1, -1, -1, 1]))
-    return {"speedup": speedup, "speedup_ci": interval if alone else None}
+class Speedups:
+    """Of any group of requests. A question's turns and repeats are one piece of evidence."""
+
+    def __init__(self, run: Run, plain: Baseline) -> None:
+        self.ran_alone = run.setup.rows == 1
+        self.terms = np.stack(
+            [lengths(run.generations), run.details.decode_s, lengths(plain.generations), plain.decode_s]
+        )
+        opens, opener = [], None
+        for request in (generation.request for generation in run.generations):
+            opens.append(request.turn == 0 and request is not opener)
+            opener = request if request.turn == 0 else opener
+        self.questions = np.cumsum(opens)
+
+    def of(self, chosen: Chosen) -> dict[str, Any]:
+        """Requests that shared passes have no time of their own, so a batch has only the overall figure."""
+        question = np.unique(self.questions[chosen], return_inverse=True)[1]
+        sums = np.stack([np.bincount(question, row) for row in self.terms[:, chosen]])
+        if not (self.ran_alone or len(chosen) == len(self.questions)) or not sums.sum(axis=1).all():
+            return {"speedup": None, "speedup_ci": None}
+        speedup, interval = product_with_t_interval(sums, powers=np.array([1, -1, -1, 1]))
+        return {"speedup": speedup, "speedup_ci": interval if self.ran_alone else None}
 
 
 def lengths(generations: Sequence[Generation]) -> PerRequest:

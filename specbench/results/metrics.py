@@ -1,11 +1,12 @@
 """The numbers of `summary.json`, from a run's records."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from specbench.decode.batch import Clock
 from specbench.decode.logbook import Steps
@@ -14,7 +15,7 @@ from specbench.decode.round import Method
 
 RESAMPLES = 2000
 PerRequest = Float[np.ndarray, " requests"]
-Chosen = Bool[np.ndarray, " requests"]
+Chosen = Int[np.ndarray, " chosen"]  # lines of some requests
 
 
 def ratio(numerator: Any, denominator: Any) -> float | None:
@@ -72,9 +73,9 @@ class Totals:
         rounds, tokens, drafted, accepted = (
             int(counts[chosen].sum()) for counts in (self.rounds, self.tokens, self.drafted, self.accepted)
         )
-        independent = chosen & self.evidence
+        independent = chosen[self.evidence[chosen]]
         return {
-            "requests": int(chosen.sum()),
+            "requests": len(chosen),
             "rounds": rounds,
             "tokens": tokens,
             "drafted": drafted,
@@ -89,8 +90,10 @@ class Totals:
 
 def groups(names: Iterable[str | None]) -> dict[str, Chosen]:
     """Given each request's group, such as its category: each group's requests."""
-    column = np.array(list(names), object)
-    return {name: column == name for name in dict.fromkeys(column) if name is not None}
+    lines = collections.defaultdict(list)
+    for line, name in enumerate(names):
+        lines[name].append(line)
+    return {name: np.array(chosen) for name, chosen in lines.items() if name is not None}
 
 
 def summarize(
@@ -103,7 +106,7 @@ def summarize(
     played = rounds > 0
     return {
         "lossy": not method.verifier.lossless,
-        **totals.of(np.ones(len(generations), bool)),
+        **totals.of(np.arange(len(generations))),
         **_by_position(steps),
         **dataclasses.asdict(clock),
         "decode_tokens_per_s": ratio(tokens.sum(), clock.decode_s),
@@ -117,7 +120,7 @@ def summarize(
     }
 
 
-def _originals(generations: Sequence[Generation]) -> Chosen:
+def _originals(generations: Sequence[Generation]) -> Bool[np.ndarray, " requests"]:
     """A repeat of a deterministic run that only copies an earlier one is no new evidence."""
     first_repeat: dict[tuple[Any, ...], int] = {}
     texts = ((each.request.id, each.request.turn, each.response_ids.tobytes()) for each in generations)

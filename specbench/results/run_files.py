@@ -1,6 +1,7 @@
 """Writes a decode's files."""
 
 import json
+import os
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ def write_run(
         samples.write(json.dumps(versioned | {"samples": samples_of(run, tokenizer)}).encode() + b"\n")
         for file in (mark, lines, steps_file, timing_file, samples):
             file.flush()
+            os.fsync(file.fileno())
         (folder.path / "summary.json").unlink(missing_ok=True)
     folder.forget_progress()
 

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,10 +10,11 @@ import jax
 from specbench.builder import Job
 from specbench.config import named_files
 from specbench.cost.predict import check_plan, predict
-from specbench.decode.batch import holds_anything
+from specbench.decode.round import Method
 from specbench.errors import InputError, require_flag
+from specbench.proposers.recycled import Recycled
 from specbench.provenance import circumstances, provenance
-from specbench.results.baseline import Baseline, compare_with_plain, speedup_of
+from specbench.results.baseline import Baseline, Speedups, compare_with_plain
 from specbench.results.display import show_summary
 from specbench.results.metrics import Totals, groups
 from specbench.results.progress import Progress
@@ -24,6 +26,22 @@ from specbench.workloads.selection import spec_bench_task
 
 
 def run(job: Job) -> int:
+    speculative, plan_plain = plans(job)
+    if jax.process_index() == 0:
+        _ = job.folder  # claimed once the input has been checked, and before the long work
+    result = _execute(job, speculative, _method_name(speculative.method), "speculative", SAMPLES)
+    plain, shared = None, False
+    if job.config["baseline"]:
+        plain, shared = job.shared.baseline(
+            job.config | job.input_hashes | {"logit_bias": job.sampling.logit_bias},
+            lambda: Baseline.of(_execute(job, plan_plain(), "plain", "plain")),
+        )
+    save(job, result, plain, shared)
+    return 0
+
+
+def plans(job: Job) -> tuple[Plan, Callable[[], Plan]]:
+    """The job's own, and how to make that of plain decoding."""
     config = job.config
     if config["baseline"] is not None:
         require_flag("baseline", config["baseline"])
@@ -40,16 +58,19 @@ def run(job: Job) -> int:
     speculative = plan(proposer=proposer, verifier=verifier, draft_len=config["draft_len"])
     if cost:
         check_plan(cost, speculative)
-    folder = job.folder if jax.process_index() == 0 else None
-    method = f"{speculative.method.proposer.name} + {verifier.name}"
-    result, plain = _execute(job, speculative, method, "speculative", SAMPLES), None
-    summary = {"method": method, "is_model": target.is_model, **result.summary, "baseline": None}
-    summary |= predict(result, cost) if cost else {"predicted_speedup": None}
-    if config["baseline"]:
-        plain, shared = job.shared.baseline(
-            config | job.input_hashes | {"logit_bias": job.sampling.logit_bias},
-            lambda: Baseline.of(_execute(job, plan(), "plain", "plain")),
-        )
+    return speculative, plan
+
+
+def save(job: Job, result: Run, plain: Baseline | None, shared: bool) -> None:
+    is_model = job.target.is_model
+    summary = {
+        "method": _method_name(result.method),
+        "is_model": is_model,
+        **result.summary,
+        "baseline": None,
+    }
+    summary |= predict(result, job.cost) if job.cost else {"predicted_speedup": None}
+    if plain:
         summary |= compare_with_plain(result, plain)
         summary["baseline"]["shared"] = shared
     summary |= _by_group(result, plain, job.workload.is_spec_bench) | {
@@ -59,40 +80,46 @@ def run(job: Job) -> int:
         "resumed": result.details.resumed,
         "provenance": provenance(job),
     }
-    if folder:
-        write_run(folder, result, plain, summary, job.tokenizer)
+    if jax.process_index() == 0:
+        write_run(job.folder, result, plain, summary, job.tokenizer)
         try:
             if not job.in_sweep:
                 result.save_memory()
         finally:
-            show_summary(summary, target.is_model)
-            say(f"Results: {folder.path}")
-    return 0
+            show_summary(summary, is_model)
+            say(f"Results: {job.folder.path}")
+
+
+def _method_name(method: Method) -> str:
+    return f"{method.proposer.name} + {method.verifier.name}"
 
 
 def _execute(job: Job, plan: Plan, label: str, part: str, samples: int = 0) -> Run:
-    # Several hosts must all play the same rounds, and only the first has the folder.
-    progress = Progress(job.folder.progress / part, circumstances(job)) if jax.process_count() == 1 else None
+    progress = Progress(job.folder.progress / part, circumstances(job)) if _can_resume(plan) else None
     with progress_bar(label, plan.repeats * sum(request.turns for request in plan.requests)) as on_progress:
         result = plan.execute(on_progress, progress, samples)
     if result.details.resumed:
         say(f"Went on from {result.details.resumed} requests that were finished before.")
-        if plan.setup.rows > 1 and plan.setup.has_logits and holds_anything(plan.memory):
-            warnings.warn(
-                f"A memory that learns during a request may have seen the start of up to "
-                f"{plan.setup.rows - 1} interrupted answers, which flatters it a little.",
-                stacklevel=1,
-            )
     return result
+
+
+def _can_resume(plan: Plan) -> bool:
+    """Several hosts must play the same rounds, and only the first has the folder. And recycled tokens are
+    learned during a request: saved in a batch, they would tell the interrupted requests their own answers.
+    """
+    parts = jax.tree.leaves(plan.memory, is_leaf=lambda part: isinstance(part, Recycled))
+    recycles = any(isinstance(part, Recycled) for part in parts)
+    return jax.process_count() == 1 and not (recycles and plan.setup.rows > 1)
 
 
 def _by_group(run: Run, plain: Baseline | None, is_spec_bench: bool) -> dict[str, Any]:
     categories = [generation.request.category for generation in run.generations]
     totals = Totals(run.generations, run.steps, run.method)
+    speedups = plain and Speedups(run, plain)
 
     def table(names: list[str | None]) -> dict[str, Any]:
         return {
-            name: totals.of(chosen) | (speedup_of(run, plain, chosen) if plain else {})
+            name: totals.of(chosen) | (speedups.of(chosen) if speedups else {})
             for name, chosen in groups(names).items()
         }
 

@@ -35,6 +35,9 @@ def test_the_printed_command_runs_the_winner(tmp_path):
     entry = saved["by_batch_size"][0]
     assert entry["pays"] and entry["command"] in result.out and "prompt_lookup_num_tokens=6" in result.out
 
+    assert run_cli(f"--config-path={tmp_path}/tune", f"output_dir={tmp_path}/again").status == 0
+    assert json.loads((tmp_path / "again/tuning.json").read_text())["by_batch_size"] == saved["by_batch_size"]
+
     # On the held-out requests alone, the command gives the figures that were reported.
     write_trace(tmp_path / "my logs (1).jsonl", [copying(16)[line] for line in saved["held_out_requests"]])
     assert run_cli(*shlex.split(entry["command"])[3:], f"output_dir={tmp_path / 'run'}").status == 0

@@ -54,6 +54,7 @@ def save_run(folder, requests=None, summary=None, samples=None, **config):
         "format_version": 1,
         "method": "prompt_lookup + rejection",
         "lossy": False,
+        "is_model": "name" in config.get("target", {}),
         **totals(requests),
         "acceptance_by_position": [],
         "drafted_by_position": [],
@@ -65,7 +66,8 @@ def save_run(folder, requests=None, summary=None, samples=None, **config):
         "provenance": {},
     }
     rows = [
-        {"request": line, "round": number, "drafted": 4, "accepted": emitted - 1, "emitted": emitted}
+        {"request": line, "round": number, "drafted": 4, "depth": 4}
+        | {"accepted": emitted - 1, "emitted": emitted}
         for line, each in enumerate(requests)
         for number, emitted in enumerate(each["emitted"])
     ]

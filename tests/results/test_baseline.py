@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specbench.results.baseline import Baseline, compare_with_plain, speedup_of
+from specbench.results.baseline import Baseline, Speedups, compare_with_plain
+from specbench.results.display import drift
 from specbench.run import run_decode
 from specbench.sampling.settings import Sampling
 from specbench.targets.table import Table
@@ -44,6 +45,13 @@ def test_a_group_has_a_speedup_only_if_its_requests_ran_alone(batch_size):
     run = run_decode(cycle(3), [[0], [1], [2]], always(1), max_new_tokens=4, batch_size=batch_size)
     assert run.details.decode_s.sum() == pytest.approx(run.clock.decode_s)
     plain = dataclasses.replace(Baseline.of(run), decode_s=run.details.decode_s * [2, 2, 9])
-    first_two = speedup_of(run, plain, np.array([True, True, False]))
+    first_two = Speedups(run, plain).of(np.array([0, 1]))
     expected = {"speedup": pytest.approx(2), "speedup_ci": pytest.approx([2, 2])}
     assert first_two == (expected if batch_size == 1 else dict.fromkeys(expected))
+
+
+def test_unequal_prefill_times_are_taken_for_drift_unless_a_draft_model_explains_them():
+    summary = {"prefill_s": 106.0, "baseline": {"prefill_s": 80.0}, "provenance": {}}
+    assert drift(summary) == 106 / 80
+    assert drift(summary | {"prefill_s": 85.0}) is None
+    assert drift(summary | {"provenance": {"draft": {"name": "small"}}}) is None

@@ -44,6 +44,9 @@ def test_the_files_of_a_run_agree_and_its_config_runs_it_again(tmp_path):
     assert provenance["versions"]["jax"] and provenance["device"]["kind"] and "commit" in provenance
 
     (tmp_path / "bias.json").unlink()
+    saved = (tmp_path / "a/config.yaml").read_text()
+    assert "  coupled: false\n" in saved  # taken out, it stands for a key of a later release
+    (tmp_path / "a/config.yaml").write_text(saved.replace("  coupled: false\n", ""))
     assert decode(tmp_path / "b", "--config-path=a")[1] == generations
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
 
@@ -108,6 +111,8 @@ def test_presets(overrides, expected):
         ("verifier=null", "rejection"),
         ("profiler_dir=table.json", "name a folder"),
         ("target=hf target.name=./nowhere draft_len=-1", "draft_len is -1"),
+        ("target=hf target.name=./nowhere draft_len=1000", "between 0 and 256"),
+        ("workload.repeats=100000000000", "Lower workload.repeats"),
         ("task=dance", "decode"),
         ("draft_len=many", "draft_len is 'many'"),
         ("batch_size=0", "batch_size is 0"),

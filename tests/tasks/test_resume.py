@@ -11,9 +11,13 @@ import pandas as pd
 import pytest
 
 from specbench import provenance
+from specbench.proposers.recycling import Recycling
 from specbench.results import progress
 from specbench.results.folder import RunFolder
+from specbench.run import plan_decode
+from specbench.tasks.decode import _can_resume
 from tests.cli import SHORT, decode, run_cli
+from tests.mocks import cycle
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -101,8 +105,7 @@ def test_progress_is_never_mixed_with_other_work_or_thrown_away(tmp_path, interr
     assert decode(tmp_path / "run", *SHORT)[0]["resumed"] == 2
 
 
-@pytest.mark.parametrize("writes", range(1, 6))
-def test_a_full_disk_leaves_nothing_that_looks_finished(tmp_path, monkeypatch, writes):
+def fill_disk_after(writes, monkeypatch):
     left = iter(range(writes, -1, -1))
 
     def fsync(_):
@@ -111,10 +114,36 @@ def test_a_full_disk_leaves_nothing_that_looks_finished(tmp_path, monkeypatch, w
 
     monkeypatch.setattr(progress, "LEAST_PAUSE_S", math.inf)
     monkeypatch.setattr(os, "fsync", fsync)
+
+
+@pytest.mark.parametrize("writes", range(1, 11))
+def test_a_full_disk_leaves_nothing_that_looks_finished(tmp_path, monkeypatch, writes):
+    fill_disk_after(writes, monkeypatch)
     result = run_cli(*SHORT, "output_dir=run")
     assert result.status == 1 and "No space left" in result.err
     assert not RunFolder(tmp_path / "run").is_finished
     assert not list(tmp_path.glob("run/*.partial"))
+
+
+def test_a_full_disk_leaves_an_earlier_run_whole(tmp_path, monkeypatch):
+    decode(tmp_path / "run", *SHORT)
+    before = {path: path.read_bytes() for path in tmp_path.glob("run/*")}
+    fill_disk_after(1, monkeypatch)
+    assert "No space left" in run_cli(*SHORT, "output_dir=run").err
+    assert {path: path.read_bytes() for path in tmp_path.glob("run/*")} == before
+
+
+def test_a_draining_batch_is_saved_only_when_it_is_empty(tmp_path, interrupt):
+    rows = ({"prompt_ids": [1], "response_ids": list(range(length))} for length in (2, 200, 400))
+    (tmp_path / "trace.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = ("target=trace", "workload.path=trace.jsonl", "batch_size=3")
+    interrupt(1, *settings)
+    assert decode(tmp_path / "run", *settings)[0]["resumed"] == 3
+
+
+def test_a_batch_that_recycles_tokens_is_not_resumed():
+    plans = (plan_decode(cycle(9), [[0]], Recycling(), batch_size=rows) for rows in (1, 2))
+    assert [_can_resume(plan) for plan in plans] == [True, False]
 
 
 def test_a_killed_run_keeps_others_out_while_it_lives_and_then_goes_on(tmp_path):
