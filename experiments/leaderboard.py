@@ -16,8 +16,8 @@ MODEL_FREE = ("prompt_lookup", "suffix", "ngram_cache", "llama_cache", "cascade"
 VARIANTS = ("ngram_cache with memory", "llama_cache with memory", "blend without memory")
 CONTROL, DRAFT_LEN = "none (control)", 4
 EXPECTED = {
-    "generate": {(CONTROL, DRAFT_LEN)},
-    "replay": {(name, n) for name in MODEL_FREE + VARIANTS for n in (4, 16)} | {("draft_model", DRAFT_LEN)},
+    "generate": {(CONTROL, 0)},
+    "replay": {(name, n) for name in MODEL_FREE + VARIANTS for n in (4, 16)},
     "speed": {(name, DRAFT_LEN) for name in (*MODEL_FREE, "recycling", "draft_model", CONTROL)},
 }
 KEPT_PROVENANCE = ("time", "versions", "device", "commit", "dirty", "target", "draft")
