@@ -12,6 +12,7 @@ import yaml
 
 from specbench.audit.run import small_mock
 from specbench.config import CONF_DIR
+from specbench.results.load import load_results
 from specbench.targets.markov import markov
 from tests.cli import run_cli
 
@@ -95,8 +96,8 @@ def test_the_page_on_a_new_verifier(tmp_path, monkeypatch):
 
     assert run_cli(*audit).status == 0 and read("audited/audit.json")["verdict"] == "lossless"
     assert run_cli(*benchmark).status == 0
-    cautious, rejection = (read(f"compared/{job}/summary.json")["tokens_per_round"] for job in (0, 1))
-    assert 1 < cautious < rejection
+    tokens_per_round = load_results("compared").set_index("verifier").tokens_per_round
+    assert 1 < tokens_per_round["cautious"] < tokens_per_round["rejection"]
     exec(from_python, {})
 
     Path("cautious.py").write_text(
