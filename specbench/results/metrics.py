@@ -50,12 +50,12 @@ def product_with_t_interval(
     """The product of the rows' sums, each to its power, and its 95% interval by a jackknife of its log."""
     from scipy import stats
 
-    sums, units = terms.sum(axis=1), terms.shape[1]
-    centre, without_each = powers @ np.log(sums), sums[:, None] - terms
+    sums, units = terms.sum(axis=1, dtype=float), terms.shape[1]
+    product, without_each = float(np.prod(sums**powers)), sums[:, None] - terms
     if units < 2 or (without_each <= 0).any():
-        return float(np.exp(centre)), None
+        return product, None
     half = stats.t.ppf(0.975, units - 1) * np.sqrt((units - 1) * np.var(powers @ np.log(without_each)))
-    return float(np.exp(centre)), np.exp([centre - half, centre + half]).tolist()
+    return product, (product * np.exp([-half, half])).tolist()
 
 
 class Totals:
