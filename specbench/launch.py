@@ -67,7 +67,7 @@ def _run_alone(config: Config) -> int:
     try:
         return _run_task(job, None)
     except (KeyboardInterrupt, InputError):
-        if "folder" in vars(job) and any(job.folder.progress.glob("*/requests-*")):
+        if "folder" in vars(job) and job.folder.has_progress:
             complain(f"The finished requests are kept. To go on from them, set output_dir={job.folder.path}")
         raise
 

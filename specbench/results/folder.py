@@ -34,6 +34,10 @@ class RunFolder:
         return self.path / ".progress"
 
     @property
+    def has_progress(self) -> bool:
+        return any(self.progress.glob("*/requests-*"))
+
+    @property
     def is_finished(self) -> bool:
         return any((self.path / name).exists() for name in FINISHED_MARKS)
 
@@ -53,7 +57,7 @@ class RunFolder:
                 raise InputError(
                     f"{path} holds a finished run with a different config or input; change output_dir."
                 )
-            if earlier != saved and any(self.progress.glob("*/requests-*")):
+            if earlier != saved and self.has_progress:
                 raise InputError(
                     f"{path} holds an unfinished run with a different config or input. Start that one again "
                     "to finish it, or delete the folder, or change output_dir."
