@@ -82,7 +82,8 @@ def test_a_key_is_not_checked_under_another_commands_preset():
 
 
 def test_experiments_use_only_the_public_interface():
-    scripts = "".join(path.read_text() for path in ROOT.glob("experiments/*.*"))
+    paths = [*ROOT.glob("experiments/**/*.py"), *ROOT.glob("experiments/*.ipynb")]
+    scripts = "".join(path.read_text() for path in paths)
     assert set(re.findall(r"(?:from|import) (specbench[.\w]*)", scripts)) == {
         "specbench",
         "specbench.__main__",
