@@ -107,7 +107,7 @@ def series_of(
     names = _own_labels(groups) or labels(settings, methods, [str(run.get("run")) for run in firsts])
     notes = _untold(settings, [unstated_settings(run, timed) for run in firsts], " ".join(names))
     names = distinct([shorten(name, _LONGEST_LABEL) for name in names])
-    looks = looks_of([(run["proposer"], bool(run["lossy"])) for run in firsts])
+    looks = looks_of([(_drafter(run), bool(run["lossy"])) for run in firsts])
     return [
         Series(name + " (lossy)" * look.lossy, look, group)
         for name, look, group in zip(names, looks, groups, strict=True)
@@ -120,8 +120,14 @@ def method_of(run: RunRow) -> str:
 
 def _rank(run: RunRow) -> tuple[int, ...]:
     """Plain decoding comes first, and users' own methods last."""
-    proposers = (*USUAL_RUNGS, run["proposer"])
-    return proposers.index(run["proposer"]), (*_VERIFIERS, run["verifier"]).index(run["verifier"])
+    proposer, verifier = _drafter(run), run["verifier"]
+    return (*USUAL_RUNGS, proposer).index(proposer), (*_VERIFIERS, verifier).index(verifier)
+
+
+def _drafter(run: RunRow) -> str:
+    """A recorded head has the look and the place of its kind."""
+    recorded = re.match(r"recorded (\w+)", method_of(run))
+    return recorded[1] if recorded and recorded[1] in USUAL_RUNGS else run["proposer"]
 
 
 def _own_labels(groups: list[list[RunRow]]) -> list[str] | None:

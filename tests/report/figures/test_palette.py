@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from matplotlib.colors import to_rgb
 
 from specbench import plot_accepted_lengths
+from specbench.config import CONF_DIR
 from specbench.report.figures.palette import COLOURS, USUAL_RUNGS, look_of, looks_of, numbered
 from specbench.report.figures.series import MOST_SERIES
 from tests.report.figures.helpers import decode, frame
@@ -71,6 +72,32 @@ def test_a_new_method_stands_out_from_any_baseline_which_keeps_its_colour():
     for baseline in USUAL_RUNGS:
         ours, theirs = looks_of([("mine", False), (baseline, False)])
         assert in_grey(ours, theirs) > 27 and theirs.colour == look_of(baseline).colour
+
+
+def test_every_preset_has_a_colour_and_the_lookups_keep_theirs_together():
+    assert {path.stem for path in (CONF_DIR / "proposer").glob("*.yaml")} == {*USUAL_RUNGS}
+    lookups = ["none", "blend", "prompt_lookup", "suffix", "suffix_decoding", "ngram_cache", "cascade"]
+    lookups.append("llama_cache")
+    looks = looks_of([(name, False) for name in lookups])
+    assert [look.rung for look in looks] == [USUAL_RUNGS[name] for name in lookups]
+    for a, b in itertools.pairwise(looks):
+        assert not a.hatch or a.hatch != b.hatch or in_grey(a, b) > 27
+
+
+@settings(max_examples=200)
+@given(st.sets(st.sampled_from([*USUAL_RUNGS]), max_size=13))
+def test_a_new_method_shares_its_colour_with_no_baseline_nor_a_bar_with_the_next(baselines):
+    names = [*(name for name in USUAL_RUNGS if name in baselines), "mine"]
+    colours = [look.colour for look in looks_of([(name, False) for name in names])]
+    assert colours[-1] not in [*colours[:-1], look_of("none").colour]
+    assert all(a != b for a, b in itertools.pairwise(colours))
+
+
+def test_a_recorded_head_looks_like_its_kind():
+    kinds = ("dspark", "dflash")
+    rows = (decode(proposer="recorded", method=f"recorded {kind} + rejection", draft=kind) for kind in kinds)
+    bars = [each[0] for each in plot_accepted_lengths(frame(*rows)).containers[:2]]
+    assert [bar.get_facecolor()[:3] for bar in bars] == [to_rgb(look_of(kind).colour) for kind in kinds[::-1]]
 
 
 def test_series_that_are_no_methods_are_apart_too():
