@@ -37,10 +37,11 @@ def check_verifier(verifier: Verifier) -> None:
             _check_greedy(verifier, drafts, np.eye(VOCAB_SIZE, dtype=np.float32)[target_probs.argmax(-1)])
     worst = max(exact_test(verifier), key=lambda case: case.tv)
     if verifier.lossless and worst.tv > TOLERANCE:
+        remedy = "Compute in `target_probs.dtype`" if worst.tv < FLOAT32_ERROR else "Mend its law"
         raise InputError(
             f"Verifier {verifier.name} claims to be lossless, but its output is a total variation of "
             f'{worst.tv:.3g} from the target\'s, on the pair "{worst.pair}" with the draft "{worst.draft}". '
-            "Mend its law, computing in `target_probs.dtype`, or set `lossless = False`."
+            f"{remedy}, or set `lossless = False`."
         )
 
 

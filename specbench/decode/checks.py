@@ -2,15 +2,20 @@
 
 from typing import Any
 
+import jax
+import numpy as np
 from jaxtyping import Array, Float
 
-from specbench.decode.contracts import Context, Law, Proposer, Verifier
+from specbench.decode.contracts import Context, Law, Proposer, State, Verifier
 from specbench.decode.draft import Draft
 from specbench.errors import InputError
 
 
-def checked_draft(draft: Any, context: Context, proposer: Proposer, verifier: Verifier) -> Draft:
-    rows = context.limit.shape[0]
+def checked_proposal(
+    proposer: Proposer, state: State, context: Context, verifier: Verifier
+) -> tuple[Draft, State]:
+    rows, proposal = context.limit.shape[0], proposer.propose(state, context)
+    draft, state = proposal if isinstance(proposal, tuple | list) and len(proposal) == 2 else (None, None)
     if not isinstance(draft, Draft) or draft.tokens.ndim != 2 or draft.tokens.shape[0] != rows:
         raise InputError(f"Proposer {proposer.name} must return (Draft, state), with tokens [{rows}, width].")
     if draft.width > context.draft_len:
@@ -28,7 +33,25 @@ def checked_draft(draft: Any, context: Context, proposer: Proposer, verifier: Ve
             f"Proposer {proposer.name} drafts trees, and verifier {verifier.name} takes chains only. "
             "Use verifier=traversal, which is block verification for trees, or draft a chain."
         )
-    return draft
+    return draft, state
+
+
+def checked_state(state: State, before: State, proposer: Proposer) -> State:
+    """The compiled loop carries the state from round to round, so its form cannot change."""
+    found, wanted = _shapes(state), _shapes(before)
+    if found != wanted:
+        changed = next(name for name in wanted | found if found.get(name) != wanted.get(name))
+        raise InputError(
+            f"Proposer {proposer.name} changed `{changed}` within a round, from "
+            f"{wanted.get(changed, 'nothing')} to {found.get(changed, 'nothing')}. Make the whole state in "
+            "`init`, and keep its shapes in `propose` and `observe`."
+        )
+    return state
+
+
+def _shapes(state: State) -> dict[str, str]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {f"state{jax.tree_util.keystr(path)}": f"the shape {np.shape(leaf)}" for path, leaf in leaves}
 
 
 def require_chosen(draft: Draft) -> None:

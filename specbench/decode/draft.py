@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from specbench.errors import InputError
 from specbench.struct import Struct, static
 
 
@@ -25,6 +26,15 @@ def _prepend(first: Any, rest: Array) -> Array:
 
 def _chain_parents(tokens: Array) -> Array:
     return jnp.broadcast_to(jnp.arange(tokens.shape[-1], dtype=jnp.int32), tokens.shape)
+
+
+def _spread(name: str, values: Array, shape: tuple[int, ...], each: str) -> Array:
+    try:
+        return jnp.broadcast_to(values, shape)
+    except ValueError:
+        raise InputError(
+            f"Draft.of got `{name}` of shape {jnp.shape(values)}; make it {shape}, with one for each {each}."
+        ) from None
 
 
 class Tree(Struct):
@@ -49,6 +59,11 @@ class Tree(Struct):
     @property
     def real(self) -> Bool[Array, "*rows width"]:
         return jnp.arange(self.width) < self.count[..., None]
+
+    @property
+    def misplaced(self) -> Bool[Array, "*rows width"]:
+        """Marks the tokens whose parent is no earlier node."""
+        return (self.parents < 0) | (self.parents > jnp.arange(self.width))
 
     def ancestry(self) -> Bool[Array, "*rows nodes nodes"]:
         """Entry `[a, b]` says whether node `b` is node `a` or lies above it."""
@@ -135,13 +150,14 @@ class Draft(Tree):
         tokens = jnp.asarray(tokens, jnp.int32)
         real = jnp.asarray(tokens.shape[-1] if count is None else count, jnp.int32)
         links = _chain_parents(tokens) if parents is None else jnp.asarray(parents, jnp.int32)
+        chances = jnp.ones(tokens.shape, jnp.float32) if confidence is None else confidence
         return Draft(
             tokens=tokens,
-            parents=jnp.broadcast_to(links, tokens.shape),
-            count=jnp.broadcast_to(real, tokens.shape[:-1]),
+            parents=_spread("parents", links, tokens.shape, "token"),
+            count=_spread("count", real, tokens.shape[:-1], "batch slot"),
             is_chain=parents is None,
             source=jnp.zeros_like(tokens),
-            confidence=jnp.ones(tokens.shape, jnp.float32) if confidence is None else confidence,
+            confidence=_spread("confidence", chances, tokens.shape, "token"),
             probs=probs,
         )
 
@@ -168,7 +184,9 @@ class Draft(Tree):
         kept = self.reached(keep)
         new_node = jnp.cumsum(kept, axis=-1, dtype=jnp.int32) - 1
         order = jnp.argsort(~kept[..., 1:], axis=-1, stable=True)
-        packed = self.gather(order).replace(parents=pick(pick(new_node, self.parents), order))
+        # An invalid parent stays as it is, so that the error quotes what the proposer gave.
+        parents = jnp.where(self.misplaced, self.parents, pick(new_node, self.parents))
+        packed = self.gather(order).replace(parents=pick(parents, order))
         return packed.cut(new_node[..., -1])
 
     def gather(self, order: Int[Array, "*rows new_width"]) -> Self:

@@ -128,8 +128,7 @@ def draft_faults(draft: Draft, sampling: Controls, scores: Scores) -> Faults:
     outside = draft.tokens < 0
     if scores.logits is not None:
         outside |= draft.tokens >= sampling.vocab_size
-    misplaced = (draft.parents < 0) | (draft.parents > jnp.arange(draft.width))
-    by_token = Breach(Rule.TOKEN, outside, draft.tokens), Breach(Rule.PARENT, misplaced, draft.parents)
+    by_token = Breach(Rule.TOKEN, outside, draft.tokens), Breach(Rule.PARENT, draft.misplaced, draft.parents)
     by_row: tuple[Breach, ...] = ()
     if scores.logits is not None and draft.probs is not None and not sampling.deterministic:
         by_row = _of_distributions(draft.probs, Rule.PROBS_SUM, Rule.PROBS_SIGN)

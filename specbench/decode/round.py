@@ -104,7 +104,7 @@ class Verdict(Struct):
 
 
 def play_round(method: Method, rows: Rows) -> tuple[Rows, Record]:
-    history, sampling = rows.history, method.sampling
+    history, sampling, proposer = rows.history, method.sampling, method.proposer
     if sampling.coupled:
         sampling = sampling.replace(noise_keys=fold_in(rows.keys, Purpose.COUPLE.value))
 
@@ -113,8 +113,8 @@ def play_round(method: Method, rows: Rows) -> tuple[Rows, Record]:
 
     with jax.named_scope("propose"):
         context = drafting_context(method, rows, keys_for(Purpose.PROPOSE), sampling)
-        draft, proposer_state = method.proposer.propose(rows.proposer, context)
-        draft = checks.checked_draft(draft, context, method.proposer, method.verifier).cut(context.limit)
+        draft, proposer_state = checks.checked_proposal(proposer, rows.proposer, context, method.verifier)
+        draft = draft.cut(context.limit)
 
     with jax.named_scope("score"):
         tree = draft.under(history.tail(1)[:, 0].clip(0))
@@ -133,7 +133,9 @@ def play_round(method: Method, rows: Rows) -> tuple[Rows, Record]:
         faults = choose(rows.active, faults, rows.faults)
 
     with jax.named_scope("observe"):
-        proposer_state = method.proposer.observe(proposer_state, outcome)
+        proposer_state = checks.checked_state(
+            proposer.observe(proposer_state, outcome), rows.proposer, proposer
+        )
 
     source = jnp.where(draft.count > 0, draft.source[:, 0], -1) if draft.width else draft.count - 1
     record = Record(

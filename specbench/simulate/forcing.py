@@ -137,8 +137,8 @@ def _force_token(
     """Judges a draft against the recorded text, and then commits one token, as if nothing was drafted."""
     context = drafting_context(method, rows, fold_in(rows.keys, rows.rounds), method.sampling)
     history, limit = rows.history, context.limit
-    draft, state = method.proposer.propose(rows.proposer, context)
-    draft = checks.checked_draft(draft, context, method.proposer, method.verifier).cut(limit)
+    draft, state = checks.checked_proposal(method.proposer, rows.proposer, context, method.verifier)
+    draft = draft.cut(limit)
     depths = draft.depths()
     node = draft.longest_path(draft.tokens == pick(text, history.length[:, None] + depths[:, 1:] - 1))
     confidence = jnp.where(draft.real, jnp.nan_to_num(draft.confidence).clip(0, 1), jnp.nan)
@@ -155,7 +155,9 @@ def _force_token(
         active=rows.active & ~ended & (faults.code == 0),
         rounds=rows.rounds + rows.active,
         faults=faults,
-        proposer=method.proposer.observe(state, outcome),
+        proposer=checks.checked_state(
+            method.proposer.observe(state, outcome), rows.proposer, method.proposer
+        ),
     ), Findings(pick(depths, node[:, None])[:, 0], confidence, draft.is_chain)
 
 

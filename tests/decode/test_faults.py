@@ -1,6 +1,7 @@
 """An invalid draft or law is refused with its request, round, node, value and rule."""
 
 import dataclasses
+import inspect
 
 import jax.numpy as jnp
 import numpy as np
@@ -96,6 +97,37 @@ def test_every_rule_of_a_draft_or_law_has_a_case():
 def test_padding_may_hold_anything():
     run = decode_with(tokens=[0, 1, -1], parents=[0, 1, 9], probs=[[1.0, 0, 0], [0, 1.0, 0], [NAN] * 3])
     assert run.summary["tokens"] == 8
+
+
+@pytest.mark.parametrize(
+    ("propose", "said"),
+    [
+        (lambda draft, state: draft, r"must return \(Draft, state\)"),
+        (
+            lambda draft, state: (draft, draft.count),
+            r"`state` .* from nothing to the shape \(1,\)\. .*`init`",
+        ),
+        (
+            lambda draft, state: (Draft.of(draft.tokens, parents=[-1]).prune(draft.real), state),
+            "gave node 1 the parent -1",
+        ),
+    ],
+    ids=["no state", "no init", "pruned"],
+)
+def test_a_first_attempts_slips_are_named(propose, said):
+    class Slips(Proposer):
+        def propose(self, state, context):
+            return propose(Draft.of(context.tail(1)), state)
+
+    with pytest.raises(InputError, match=said):
+        run_decode(cycle(3), [[0]], Slips(), max_new_tokens=2)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("parents", (3,)), ("count", (2, 1)), ("confidence", (2,))])
+def test_a_draft_names_the_argument_whose_shape_is_wrong(name, shape):
+    as_users_call_it = inspect.unwrap(Draft.of)  # Only tests check the annotations.
+    with pytest.raises(InputError, match=rf"`{name}` of shape \({shape[0]},.*make it \(2,"):
+        as_users_call_it(jnp.zeros((2, 4), int), **{name: jnp.zeros(shape, int)})
 
 
 class ReadsPastTheEnd(Proposer):
