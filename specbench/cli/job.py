@@ -110,7 +110,7 @@ class Claim(Protocol):
     def __call__(self, job: Job, workload: Workload | None, method: str | None = None) -> RunFolder:
         """Saves a job's config in its folder, and holds that against other processes until the task ends.
 
-        A task calls it once: when its input has been checked, and before the long work. In a sweep, a new
+        A task calls it once: when its input has been checked, and before the long work. A new
         folder is named after `method`, or else after the task.
         """
 

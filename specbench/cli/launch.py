@@ -44,7 +44,7 @@ def run_job(composed: DictConfig, launch: str, find_task: FindTask, owns_process
         try:
             with _job(composed, owns_process) as job:
                 task = find_task(job.config["task"])
-                return _run_task(task, job, lambda name: output_folder(job.config["output_dir"]))
+                return _run_task(task, job, lambda name: output_folder(job.config["output_dir"], name))
         except _USERS_ERRORS as error:  # Hydra would add a line of its own
             complain(f"Error: {error}")
             return BAD_INPUT
@@ -55,9 +55,11 @@ def run_job(composed: DictConfig, launch: str, find_task: FindTask, owns_process
             return BAD_INPUT
 
 
-def output_folder(output_dir: Any) -> Path:
+def output_folder(output_dir: Any, method: str | None = None) -> Path:
     _check_folder("output_dir", output_dir)
-    return new_folder(RESULTS) if output_dir is None else Path(os.path.expanduser(str(output_dir)))
+    if output_dir is None:
+        return new_folder(RESULTS, method and folder_stem(method))
+    return Path(os.path.expanduser(str(output_dir)))
 
 
 def _check_folder(key: str, value: Any) -> None:

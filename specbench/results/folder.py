@@ -141,9 +141,9 @@ def holds_results(folder: Path) -> bool:
     return bool(RunFolder(folder, ()).saved_config) or os.path.isfile(folder / "multirun.yaml")
 
 
-def new_folder(parent: Path) -> Path:
-    """Names a folder by the time. Making it claims it, so runs in the same second get different ones."""
-    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+def new_folder(parent: Path, stem: str | None = None) -> Path:
+    """Names a folder by the time, and then `stem`. Making it claims it, so no two runs get the same."""
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S") + (f"-{stem}" if stem else "")
     names = itertools.chain([stamp], (f"{stamp}_{number}" for number in itertools.count(2)))
     with refusing(f"Cannot make a folder in {parent}", "set output_dir", OSError):
         parent.mkdir(parents=True, exist_ok=True)

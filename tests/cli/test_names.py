@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -59,6 +60,11 @@ def test_the_folder_the_log_the_table_and_the_legend_agree(keys, method, stem):
     assert runs["method"][0] == f"{runs['proposer'][0]} + {runs['verifier'][0]}" == method
     assert [*runs["label"]] == legend(plot_accepted_lengths(runs.drop(columns="label"))) == [label]
     assert "0 run, 1 skipped" in run_cli(*SWEEP, *keys).out
+
+
+def test_a_single_runs_new_folder_has_the_time_and_then_the_name():
+    assert run_cli(*SHORT, *OWN).status == 0
+    assert re.fullmatch(r"[\d-]{10}_[\d-]{8}-my_lookup", load_results("results")["run"].item())
 
 
 @pytest.mark.slow
