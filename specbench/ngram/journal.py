@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from specbench.decode.control_flow import strided_while
+from specbench.ngram import native
 from specbench.ngram.records import SEPARATOR
 from specbench.ngram.table import multipliers, scramble
 from specbench.struct import Struct
@@ -43,6 +44,8 @@ class Journal(Struct):
 
     def append(self, text: Int[Array, " capacity"], start: Array, end: Array) -> "Journal":
         """Adds `text[start:end]` and a separator, over the oldest text."""
+        if kernel := native.kernel("append"):
+            return Journal(*native.update(kernel, (self.tokens, self.index, self.end), text, start, end))
         size, lengths = len(self.tokens), jnp.arange(len(INDEXED_LENGTHS))
         offsets = jnp.arange(len(text), dtype=jnp.int32) - start
         start_offset, count = jnp.maximum(end - start + 1 - size, 0), end - start

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from specbench.decode.control_flow import Carry, choose, loops_stall, strided_while
 from specbench.decode.history import History
+from specbench.ngram import native
 from specbench.ngram.table import (
     ABSENT,
     CELLS,
@@ -80,6 +81,12 @@ def fold_finished(
 
 def learn(table: CountTable, text: Int[Array, " capacity"], start: Array, end: Array) -> CountTable:
     """Counts `text[start:end]` as one sequence, as `NgramCache.add` does."""
+    if kernel := native.kernel("learn"):
+        state = table.pages, table.index, table.hand, table.clock
+        pages, index, hand, clock = native.update(
+            kernel, state, text, start, end, evicts_least_recent=table.evicts_least_recent
+        )
+        return table.replace(pages=pages, index=index, hand=hand, clock=clock)
     width = table.max_ngram
     padded, lengths = jnp.pad(text, (width, 0)), jnp.arange(1, width + 1)
 

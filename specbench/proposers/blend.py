@@ -1,7 +1,7 @@
 """Blend every source into one next-token estimate, and grow the draft best first by path probability."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -17,6 +17,7 @@ from specbench.errors import InputError, require_flag, require_number
 from specbench.ngram.journal import LONGEST_MATCH, Journal
 from specbench.ngram.learning import fold_finished
 from specbench.ngram.scan import for_each_row, put, slots_for
+from specbench.proposers import blend_native
 from specbench.proposers.blend_evidence import (
     PATTERN,
     Evidence,
@@ -140,11 +141,39 @@ class Blend(Counting):
 
     def draft(self, state: BlendMemory | None, context: Context, guide: Draft | None = None) -> Draft:
         """Grows the draft. `guide` is the drafter's own."""
+        pending = jnp.zeros_like(context.limit) if context.prefix is None else context.prefix.count
+        rows = context.history, context.tail(LONGEST_MATCH), pending, context.limit, guide
+        grow = self._grow_natively if blend_native.is_available() else self._grow_in_xla
+        tokens, parents, confidence, source, count = grow(state, rows, context.draft_len)
+        draft = Draft.of(tokens, count, parents=parents if self.tree else None, confidence=confidence)
+        return draft.replace(source=source)
+
+    def _grow_natively(
+        self, memory: BlendMemory | None, rows: blend_native.Rows, width: int
+    ) -> Sequence[Array]:
+        learned, recycled = (memory.learned, memory.recycled) if memory else (None, ())
+        return blend_native.grow(
+            rows,
+            width,
+            self.weights,
+            self.min_probability,
+            learned.text if self.use_repeats and learned else None,
+            self.tables(learned),
+            recycled,
+            tree=self.tree,
+            echoes=self.use_request,
+            own_repeats=self.use_repeats and self.use_request,
+        )
+
+    def _grow_in_xla(
+        self, memory: BlendMemory | None, rows: blend_native.Rows, width: int
+    ) -> Sequence[Array]:
+        """This form defines the method, and runs where the C++ one cannot."""
 
         def draft_row(
             history: History, tail: Array, pending: Array, limit: Array, guide: Draft | None
         ) -> Any:
-            root, evidence, child = self.sources_at(state, history, tail, pending, context.draft_len)
+            root, evidence, child = self.sources_at(memory, history, tail, pending, width)
 
             def candidates(node: Node) -> Offer:
                 counted = estimate(self.weights, evidence(node))
@@ -153,16 +182,9 @@ class Blend(Counting):
             def below(node: Node, token: Array) -> Node:
                 return child(node, token).replace(guided=guide and step_along(guide, node.guided, token))
 
-            return self._grow(
-                root.replace(guided=guide and jnp.int32(0)), candidates, below, limit, context.draft_len
-            )
+            return self._grow(root.replace(guided=guide and jnp.int32(0)), candidates, below, limit, width)
 
-        pending = jnp.zeros_like(context.limit) if context.prefix is None else context.prefix.count
-        tokens, parents, confidence, source, count = for_each_row(
-            draft_row, context.history, context.tail(LONGEST_MATCH), pending, context.limit, guide
-        )
-        draft = Draft.of(tokens, count, parents=parents if self.tree else None, confidence=confidence)
-        return draft.replace(source=source)
+        return for_each_row(draft_row, *rows)
 
     def sources_at(
         self, memory: BlendMemory | None, row: History, tail: Array, pending: Array, width: int

@@ -1,6 +1,6 @@
 import pytest
 
-from specbench.targets.transformer.kernels.native.library import (
+from specbench.system.library import (
     INSTRUCTION_SETS,
     BuildError,
     instruction_sets,

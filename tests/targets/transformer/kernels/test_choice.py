@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specbench.errors import InputError
+from specbench.system import library
 from specbench.targets.transformer import kernels
 from specbench.targets.transformer.kernels import choose_kernels
 from specbench.targets.transformer.kernels.cpu import CpuKernels
 from specbench.targets.transformer.kernels.gpu import GpuKernels, GpuKernelsOnCpu
-from specbench.targets.transformer.kernels.native import library
+from specbench.targets.transformer.kernels.native.kernels import SOURCES
 from specbench.targets.transformer.kernels.unrolled import UnrolledKernels
 from specbench.targets.transformer.shapes import load_random
 
@@ -75,6 +76,6 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
 @pytest.mark.slow
 def test_jobs_that_start_together_each_get_a_whole_library(fastest, first_use, tmp_path):
     with ThreadPoolExecutor(3) as pool:
-        loaded = list(pool.map(lambda _: ctypes.CDLL(library.library_file("portable")), range(3)))
+        loaded = list(pool.map(lambda _: ctypes.CDLL(library.library_file(SOURCES, "portable")), range(3)))
     assert all(each.specbench_linear for each in loaded)
     assert [path.suffix for path in (tmp_path / "specbench" / "kernels").iterdir()] == [".so"]

@@ -6,6 +6,7 @@ A token's logits do not depend on the query length of its pass, because every su
 import dataclasses
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
@@ -14,12 +15,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specbench.struct import static
+from specbench.system import library
 from specbench.targets.transformer.cache import Entries, View
 from specbench.targets.transformer.kernels.cpu import CpuKernels
-from specbench.targets.transformer.kernels.native import library
 from specbench.targets.transformer.kernels.xla import Kernels, Queries, UnavailableError
 from specbench.targets.transformer.weights import Layer, Linear, Matrices
 
+SOURCES = library.Sources(Path(__file__).parent, ("linear", "attend", "norm", "rotate", "gated_silu"))
 TILE = 32  # kTile in kernels.cc
 ALIGNMENT = 64  # JAX takes over a NumPy array that starts at a multiple of this, and copies any other
 NO_WINDOW = 2**31 - 1
@@ -55,7 +57,7 @@ class NativeKernels(CpuKernels):
             instructions = setting if setting in library.INSTRUCTION_SETS else known[0]
             if instructions not in known:
                 raise UnavailableError(f"this CPU or its compiler lacks it; choose from {', '.join(known)}")
-            library.register(instructions)
+            library.register(SOURCES, instructions)
         except library.BuildError as error:
             raise UnavailableError(
                 f"the native kernels cannot be built ({error}). "
@@ -162,8 +164,8 @@ class NativeKernels(CpuKernels):
         return _with_gradients_of(_XLA.attend, native)(queries, new, entries, view, layer, window)
 
     def _call(self, kernel: str, shape: tuple[int, ...]) -> Callable[..., Any]:
-        name, result = library.register(self.instructions)[kernel], jax.ShapeDtypeStruct(shape, jnp.float32)
-        return jax.ffi.ffi_call(name, result, vmap_method="sequential")
+        name = library.register(SOURCES, self.instructions)[kernel]
+        return jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(shape, jnp.float32), vmap_method="sequential")
 
 
 def _with_gradients_of(xla: Callable[..., Array], native: Callable[..., Array]) -> Callable[..., Array]:

@@ -1,6 +1,7 @@
-"""Compiles the kernels with the system's compiler, keeps the library on disk, and hands it to XLA."""
+"""Compiles C++ kernels with the system's compiler, keeps the library on disk, and hands it to XLA."""
 
 import ctypes
+import dataclasses
 import functools
 import hashlib
 import os
@@ -28,12 +29,20 @@ INSTRUCTION_SETS = {
     "avx2": (("__AVX2__", "__FMA__"), ("-mavx2", "-mfma")),
     "portable": ((), ()),
 }
-KERNELS = ("linear", "attend", "norm", "rotate", "gated_silu")
-_FOLDER = Path(__file__).parent
 _FLAGS = (
     *("-std=c++17", "-O3", "-DNDEBUG", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    """A library is built from `kernels.cc` in `folder`, which exports `specbench_NAME` for each kernel."""
+
+    folder: Path
+    kernels: tuple[str, ...]
+    flags: tuple[str, ...] = ()
+    includes: tuple[Path, ...] = ()  # other folders whose headers it reads
 
 
 class BuildError(Exception):
@@ -58,31 +67,33 @@ def _matrix_registers_granted() -> bool:
 
 
 @functools.cache
-def register(instructions: str) -> dict[str, str]:
+def register(sources: Sources, instructions: str) -> dict[str, str]:
     """Loads the library for one of `instruction_sets()`, and returns XLA's name for each kernel."""
-    path = library_file(instructions)
+    path = library_file(sources, instructions)
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"{path} does not load, and may be deleted: {error}") from error
-    names = {kernel: f"specbench_{kernel}_{instructions}" for kernel in KERNELS}
+    names = {kernel: f"specbench_{kernel}_{instructions}" for kernel in sources.kernels}
     for kernel, name in names.items():
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[f"specbench_{kernel}"]), platform="cpu")
     return names
 
 
-def library_file(instructions: str) -> Path:
+def library_file(sources: Sources, instructions: str) -> Path:
     """Builds the library unless it is on disk. Jobs that start together never see a half-written file."""
-    flags = (*_FLAGS, *INSTRUCTION_SETS[instructions][1])
-    sources = [path.read_bytes() for path in sorted([*_FOLDER.glob("*.h"), *_FOLDER.glob("*.cc")])]
+    flags, main = (*_FLAGS, *sources.flags, *INSTRUCTION_SETS[instructions][1]), sources.folder / "kernels.cc"
+    headers = [path for folder in (sources.folder, *sources.includes) for path in folder.glob("*.h")]
+    texts = [path.read_bytes() for path in sorted([*headers, main])]
     system = platform.machine(), platform.libc_ver(), jaxlib.__version__, _command(), _compiler("--version")
-    digest = hashlib.sha256(repr((sources, flags, system)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((texts, flags, system)).encode()).hexdigest()
     path = cache_folder() / "kernels" / f"{instructions}-{digest[:16]}.so"
     if not os.path.exists(path):
         try:
             with atomic_write(path) as file, tempfile.TemporaryDirectory() as folder:
                 built = Path(folder, path.name)
-                _compiler(*flags, "-I", jax.ffi.include_dir(), str(_FOLDER / "kernels.cc"), "-o", str(built))
+                includes = (f"-I{each}" for each in (jax.ffi.include_dir(), *sources.includes))
+                _compiler(*flags, *includes, str(main), "-o", str(built))
                 file.write(built.read_bytes())
         except InputError as error:
             raise BuildError(f"{path.parent} cannot be written; XDG_CACHE_HOME moves it") from error
