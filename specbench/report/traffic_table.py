@@ -1,15 +1,17 @@
 """Compares the settings of a sweep of traffic simulations, in a row each."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from specbench.report.cells import RANGE_HIGH, RANGE_LOW, priced_for
-from specbench.report.frames import RunRow, rows_of, spread
+from specbench.report.frames import RunRow, rows_of, sentences, spread
 from specbench.report.tables import caveats_cell, table_of, with_shared_caveats
 
 MOST_LOADS = 4
+_OF_A_RATE = re.compile(r"A rate of (\d[\d.,e+-]*) ")  # how a caveat about one load begins
 NOTE = (
     "Capacities and rates are predicted requests a second. A speedup is of the mean latency, over the same "
     "server without speculation, and has a gap where either does not sustain the rate. A method with no rate "
@@ -26,6 +28,7 @@ def traffic_table(frame: pd.DataFrame) -> pd.DataFrame:
     speedups = [_by_load(run) for run in runs]
     shared = sorted(set.intersection(*map(set, speedups))) if runs else []
     shown = np.unique(np.linspace(0, len(shared) - 1, min(len(shared), MOST_LOADS)).round().astype(int))
+    highest = max((load for _, load in shared), default=0)
     rows = []
     for run, by_load in zip(runs, speedups, strict=True):
         row = {"method": run["label"], "tokens_per_round": run["tokens_per_round"]}
@@ -35,8 +38,14 @@ def traffic_table(frame: pd.DataFrame) -> pd.DataFrame:
         row |= _cells(target, "predicted_plain_rate") | _cells(target, "predicted_rate")
         for kind, load in (shared[place] for place in shown):
             row |= _cells(by_load[kind, load], "predicted_latency_speedup", f"Speedup at {kind} {load:g}")
-        rows.append(row | {"predicted_for": priced_for(run["cost"])} | caveats_cell(run))
+        caveats = [each for each in sentences(run["caveats"]) if _rate_in(each) <= highest]
+        rows.append(row | {"predicted_for": priced_for(run["cost"])} | caveats_cell({"caveats": caveats}))
     return table_of(rows)
+
+
+def _rate_in(caveat: str) -> float:
+    """A caveat about a rate beyond the table's is left to the run's own report."""
+    return float(found[1].replace(",", "")) if (found := _OF_A_RATE.match(caveat)) else 0
 
 
 def _by_load(run: RunRow) -> dict[tuple[str, float], RunRow]:

@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 
 from specbench import load_results, traffic_table
+from specbench.report.kinds.traffic import KIND
+from specbench.report.load import search
 from tests.command import run_cli
 from tests.cost.helpers import PROFILE_V1, copying, write_trace
+from tests.report.figures.helpers import legend
 
 STORED = Path(__file__).parents[1] / "fixtures" / "traffic_v1"
 
@@ -123,6 +126,16 @@ def test_a_stored_simulation_loads_beside_a_decode():
     assert [*runs["task"]] == ["decode", "traffic"] and runs["label"][1] == "traffic of prompt_lookup"
     (row,), saved = traffic_table(runs).to_dict("records"), json.loads((STORED / "traffic.json").read_text())
     assert row["predicted_capacity"] == saved["predicted_capacity"] and traffic_table(runs[:1]).empty
+
+
+def test_the_table_has_no_caveat_about_a_rate_beyond_it_and_the_legend_has_its_label():
+    runs = load_results(STORED)
+    assert "A rate of 1e+03" in str(traffic_table(runs)["caveats"][0])
+    lighter = runs.assign(rows=[[row for row in runs["rows"][0] if row["rate"] < 1000]])
+    (kept,) = traffic_table(lighter)["caveats"]
+    assert kept and kept == [each for each in runs["caveats"][0] if not each.startswith("A rate of 1e+03")]
+    ((_, figure),) = KIND.section.figures(search(STORED))
+    assert f"{runs['label'][0]}, mean" in legend(figure.axes[0])
 
 
 def test_answers_seen_before_are_left_out_and_their_gain_stands_beside_the_headline():

@@ -26,6 +26,7 @@ from specbench.report.figures.text import caveat_notes
 from specbench.report.traffic_table import NOTE, traffic_table
 from specbench.results.frame import Found
 from specbench.results.kind import Figures, Kind, Remark, Result, Section, Tables
+from specbench.results.names import USUAL_VERIFIER
 from specbench.results.saved import Content, Interval, Provenance, Schema
 from specbench.system.terminal import say, three_digits
 
@@ -294,10 +295,11 @@ def _latency(traffic: Content, load: str) -> Any:
         (traffic["method"], ours, traffic["predicted_capacity"]),
     ):
         rows = [row for row in traffic["rows"] if row["method"] == method and row["predicted_sustained"]]
+        name = method.removesuffix(USUAL_VERIFIER)
         for word, style in (("mean", {"linestyle": "-"}), ("p99", {"linestyle": "--", "markersize": 2})):
             latencies = [row[f"predicted_{word}_latency_s"] for row in rows]
             (line,) = ax.plot([row[load] for row in rows], latencies, **look.line | style)
-            canvas.name(line, f"{method}, {word}")
+            canvas.name(line, f"{name}, {word}")
         bands = [(row[load], *ends) for row in rows if (ends := row.get("predicted_mean_latency_s_range"))]
         if bands := [band for band in bands if None not in band]:
             ax.fill_between(*zip(*bands, strict=True), color=look.colour, alpha=0.15, linewidth=0)
@@ -306,7 +308,7 @@ def _latency(traffic: Content, load: str) -> Any:
             ]
         if is_open:
             line = ax.axvline(capacity, color=look.colour, linewidth=0.9, linestyle=":")
-            canvas.name(line, f"{method}, capacity {three_digits(capacity)}")
+            canvas.name(line, f"{name}, capacity {three_digits(capacity)}")
     right = ax.get_xlim()[1]
     if is_open and (stop := traffic["predicted_stops_paying_at"]):
         lost = ax.axvspan(stop, right, color=INK, alpha=0.07, linewidth=0)
