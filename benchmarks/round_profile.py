@@ -19,6 +19,7 @@ from specbench import (
     PromptLookup,
     Recycling,
     Suffix,
+    SuffixDecoding,
     load_hf,
     load_prompts,
 )
@@ -53,6 +54,7 @@ def main() -> None:
     for proposer in (
         PromptLookup(),
         Suffix(),
+        SuffixDecoding(),
         counting,
         LlamaCache(),
         Cascade(Suffix(), counting),
