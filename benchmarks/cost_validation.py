@@ -31,7 +31,7 @@ from specbench.cli.provenance import environment
 from specbench.cli.runtime import use_compilation_cache
 from specbench.cost.profile import profile_json
 from specbench.report.figures.canvas import INK, Canvas, save_figure
-from specbench.report.figures.palette import look_of, numbered
+from specbench.report.figures.palette import looks_of
 from specbench.report.formats import write_csv
 from specbench.simulate.measure import Bench, ProfileGrid, measure
 from specbench.system.files import atomic_write
@@ -71,8 +71,10 @@ def draw(rows: list[dict[str, Any]], path: Path, title: str) -> None:
     span = np.array([0.85 * values.min(), 1.1 * values.max()])
     band = canvas.ax.fill_between(span, 0.9 * span, 1.1 * span, color="0.9", linewidth=0)
     canvas.ax.plot(span, span, color=INK, linewidth=0.6)
+    proposers = table.proposer.unique()
+    looks = dict(zip(proposers, looks_of([(each, False) for each in proposers]), strict=True))
     for (proposer, batch_size), own in table.groupby(["proposer", "batch_size"], sort=False):
-        look = dataclasses.replace(look_of(proposer), marker=numbered(list(WORK).index(batch_size)).marker)
+        look = dataclasses.replace(looks[proposer], marker="o" if batch_size == 1 else "^")
         (dots,) = canvas.ax.plot(own.speedup, own.predicted_speedup, **look.dots)
         canvas.name(dots, f"{proposer}, batch {batch_size}")
     canvas.name(band, "within 10%")

@@ -85,10 +85,6 @@ def looks_of(methods: Sequence[tuple[str | None, bool]]) -> list[Look]:
     return looks
 
 
-def look_of(proposer: str) -> Look:
-    return looks_of([(proposer, False)])[0]
-
-
 def numbered(number: int) -> Look:
     """Gives the look of a series that is no method."""
     return looks_of([(None, False)] * (number + 1))[number]
@@ -102,7 +98,7 @@ def _rungs(proposers: Sequence[str | None]) -> list[int]:
     own = [place for place, proposer in enumerate(proposers) if proposer not in USUAL_RUNGS]
     rungs: dict[int, int] = {}
     for place, proposer in enumerate(proposers):
-        usual, free = USUAL_RUNGS.get(proposer or ""), {*range(len(COLOURS))} - {GREY, *rungs.values()}
+        usual, free = USUAL_RUNGS.get(proposer or "", -1), {*range(len(COLOURS))} - {GREY, *rungs.values()}
         if (usual in free and len(free) > len(own)) or (usual == GREY and GREY not in rungs.values()):
             rungs[place] = usual
 

@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgb
 
 from specbench import plot_accepted_lengths
 from specbench.config import CONF_DIR
-from specbench.report.figures.palette import COLOURS, USUAL_RUNGS, look_of, looks_of, numbered
+from specbench.report.figures.palette import COLOURS, USUAL_RUNGS, looks_of, numbered
 from specbench.report.figures.series import MOST_SERIES
 from tests.report.figures.helpers import decode, frame
 
@@ -36,6 +36,10 @@ def lab(colour):
 
 
 LIGHTNESS = {colour: lab(colour)[0, 0] for colour in COLOURS}
+
+
+def look_of(proposer):
+    return looks_of([(proposer, False)])[0]
 
 
 def distance(a, b):
