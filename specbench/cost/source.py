@@ -117,6 +117,11 @@ class Cost:
     def is_bound(self) -> bool:
         return self.engine == BOUND
 
+    @property
+    def speculative_time_error(self) -> float:
+        """A time with speculation is no surer than its speedup, however well plain steps were calibrated."""
+        return max(self.time_error, self.error)
+
     def describe(self) -> dict[str, Any]:
         source = {"kind": self.kind, "label": self.label, "estimate": self.kind != "profile"}
         names = {"device": self.device, "engine": self.engine, "model": self.model, "bound": self.is_bound}

@@ -106,16 +106,18 @@ def priced_for(cost: Mapping[str, Any]) -> str:
     return f"{cost.get('model')} on {cost.get('device')}, {engine}"
 
 
-def range_note(cost: Mapping[str, Any]) -> str:
+def range_note(cost: Mapping[str, Any], has_interval: bool) -> str:
     """Says what the brackets of a prediction hold."""
     if not is_number(error := cost.get("error")) or not error:
         return "A prediction's brackets hold only a 95% interval: this cost model has no measured error."
     wider = " and ".join(sentences(cost.get("unmeasured")))
-    return (
-        "A prediction's brackets hold its range: the 95% interval, widened by the cost model's measured "
-        f"error of {math.expm1(error):.0%}"
-        + (f", which is larger since no measurement covers {wider}." if wider else ".")
+    opening = (
+        "A prediction's brackets hold its range: the 95% interval, widened by"
+        if has_interval
+        else "With too few questions for an interval, a prediction's brackets hold only"
     )
+    ending = f", which is larger since no measurement covers {wider}." if wider else "."
+    return f"{opening} the cost model's measured error of {math.expm1(error):.0%}{ending}"
 
 
 def with_interval(

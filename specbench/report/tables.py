@@ -104,13 +104,17 @@ def show_comparison(frame: pd.DataFrame) -> None:
 def comparison_notes(frame: pd.DataFrame) -> list[str]:
     """Explains the tables' marks and gaps."""
     runs = rows_of(frame, "decode", _NEEDED)
-    priced = [run["cost"] for run in runs if run["predicted_speedup"] and run.get("cost")]
-    costs = dict.fromkeys(str(cost.get("label")) for cost in priced)
+    priced = [run for run in runs if run["predicted_speedup"] and run.get("cost")]
+    costs = dict.fromkeys(str(run["cost"].get("label")) for run in priced)
     notes = {
         SIMULATED: not all(map(is_real, runs)),
         LOSSY: any(run["lossy"] for run in runs),
         f"Predicted speedups are not measured; they come from: {'; '.join(costs)}.": bool(costs),
-        **{range_note(cost): True for cost in priced if cost.get("error")},
+        **{
+            range_note(run["cost"], bool(run.get("predicted_speedup_ci"))): True
+            for run in priced
+            if run["cost"].get("error")
+        },
     }
     return [note for note, applies in notes.items() if applies]
 

@@ -172,7 +172,7 @@ def predict_traffic(
         "predicted_plain_capacity": plain.capacity,
         "predicted_capacity": ours.capacity,
         "predicted_plain_capacity_range": list(predicted_range(plain.capacity, None, cost.time_error)),
-        "predicted_capacity_range": list(predicted_range(ours.capacity, None, cost.time_error)),
+        "predicted_capacity_range": list(predicted_range(ours.capacity, None, cost.speculative_time_error)),
         "predicted_stops_paying_at": _stops_paying_at(plain, ours, [row for _, row in pairs if row["rate"]]),
         "target": _within_target(cost, plain, ours, settings),
         "rows": [row for pair in pairs for row in pair],
@@ -209,10 +209,11 @@ def _closed_loop(cost: Cost, plain: Side, ours: Side, stream: Stream, clients: i
 
 def _with_ranges(cost: Cost, theirs: Row, row: Row, *magnified: Callable[[float], float]) -> tuple[Row, Row]:
     """Adds the figures for steps as much quicker and slower as the cost model may be wrong."""
-    for each, factor in zip((theirs, row), magnified, strict=True):
+    errors = cost.time_error, cost.speculative_time_error
+    for each, factor, error in zip((theirs, row), magnified, errors, strict=True):
         each["predicted_mean_latency_s_range"] = None
         if each["predicted_sustained"]:
-            factors = [factor(math.exp(sign * cost.time_error)) for sign in (-1, 1)]
+            factors = [factor(math.exp(sign * error)) for sign in (-1, 1)]
             each["predicted_mean_latency_s_range"] = _widened(each, "predicted_mean_latency_s", factors)
     row["predicted_latency_speedup_range"] = None
     if row["predicted_latency_speedup"]:  # Only the method's error relative to plain decoding counts.
@@ -252,8 +253,11 @@ def _within_target(cost: Cost, plain: Side, ours: Side, settings: TrafficSetting
     if not (target_s := settings.target_s):
         return None
     found: Row = {"seconds": target_s, "percentile": settings.target_percentile}
-    for side, key in ((plain, "predicted_plain_rate"), (ours, "predicted_rate")):
-        slowdowns = (math.exp(sign * cost.time_error) for sign in (0, 1, -1))
+    for side, key, error in (
+        (plain, "predicted_plain_rate", cost.time_error),
+        (ours, "predicted_rate", cost.speculative_time_error),
+    ):
+        slowdowns = (math.exp(sign * error) for sign in (0, 1, -1))
         rate, low, high = (side.rate_within(target_s, found["percentile"] / 100, each) for each in slowdowns)
         found |= {key: rate, f"{key}_range": [min(low, rate), max(high, rate)]}
     return found

@@ -85,6 +85,6 @@ def test_the_mock_pair_accepts_at_its_rate_by_position(tmp_path):
     steady = summary["predicted_speedup"] / summary["predicted_factors"]["idle_rows"]
     assert steady == pytest.approx(theory.speedup([0.9, 0.3, 0.6], 3, 0.1), rel=0.012)
     assert steady != pytest.approx(theory.speedup(0.9, 3, 0.1), rel=0.012)
-    assert "Predicted speedup" in result.out and "idle rows" in result.out
+    assert "Predicted speedup" in result.out and "idle batch slots" in result.out
     assert "would change the rate" in run_cli(*pair, "sampling.temperature=0").err
     assert "target=coin" in run_cli(*pair[1:]).err

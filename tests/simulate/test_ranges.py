@@ -10,6 +10,7 @@ from specbench.cost.profile import profile_cost
 from specbench.cost.source import Flat, ratio_cost
 from specbench.proposers.none import NoDraft
 from specbench.proposers.prompt_lookup import PromptLookup
+from specbench.report.kinds.decode import show_summary
 from specbench.report.kinds.tune import is_too_close
 from specbench.run import plan_decode
 from specbench.simulate.fixed_batch import bill
@@ -96,6 +97,29 @@ def test_a_latency_s_range_reaches_that_of_a_slower_server(run):
     assert nearly_full["predicted_mean_latency_s_range"][1] is None
     (low, high), noise = ours["predicted_latency_speedup_range"], ours["predicted_latency_speedup_ci"]
     assert low < noise[0] < noise[1] < high
+
+
+def test_a_time_with_speculation_is_no_surer_than_the_speedup(run):
+    """A calibration with speculation off knows plain steps well, and speculative ones no better for it."""
+    calibrated = dataclasses.replace(EXACT, kind="roofline", error=0.2, time_error=0.01)
+    settings = TrafficSettings(1e-4, max_batch=1, requests=200, target_latency_ms=500_000)
+    found = predict_traffic("ours", Rounds.of(run), run.generations, calibrated, settings, seed=0)
+
+    def reach(figures, key):
+        return math.log(figures[key] / figures[f"{key}_range"][0])
+
+    assert reach(found, "predicted_plain_capacity") == pytest.approx(0.01)
+    assert reach(found, "predicted_capacity") == pytest.approx(0.2)
+    assert reach(found["target"], "predicted_plain_rate") < 0.1 < reach(found["target"], "predicted_rate")
+    plain, ours = (reach(row, "predicted_mean_latency_s") for row in found["rows"])
+    assert plain < 0.1 and ours >= 0.2
+
+
+def test_brackets_are_not_called_an_interval_when_there_is_none(run, capsys):
+    for each, has_interval in ((run, True), (looked_up(copying(3)), False)):
+        predicted = predict_speedup(in_batches_of(each, 1), PROFILE)
+        show_summary(each.summary | {"method": "ours", "baseline": None, "by_task": None} | predicted)
+        assert ("the 95% interval, widened" in capsys.readouterr().out) == has_interval
 
 
 def test_a_lookup_is_not_free_under_a_profile(run):

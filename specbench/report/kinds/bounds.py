@@ -42,8 +42,12 @@ class BoundsFile(Schema):
 def show_bounds(result: Content) -> None:
     say(f"What is left to gain at batch size {result['batch_size']} ({result['cost']['label']})")
     show_table(HEADERS, [_cells(row) for row in _shown(result)])
-    say(range_note(result["cost"]))
+    say(_range_note(result))
     show_caveats(result["caveats"])
+
+
+def _range_note(result: Content) -> str:
+    return range_note(result["cost"], any(row["predicted_speedup_ci"] for row in result["rows"]))
 
 
 def _shown(result: Content) -> Iterator[Content]:
@@ -88,7 +92,7 @@ KIND: Kind = Kind(
         "upper bound",
         "Every speedup here is predicted, not measured, and is of the decode phase.",
         _tables,
-        remarks=lambda found: map(Remark, dict.fromkeys(range_note(each["cost"]) for each in found.of(KIND))),
+        remarks=lambda found: map(Remark, dict.fromkeys(map(_range_note, found.of(KIND)))),
     ),
     tracked=("rows",),
 )

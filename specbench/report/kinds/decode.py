@@ -144,13 +144,14 @@ def _show_prediction(summary: dict[str, Any]) -> None:
         with_interval(summary[key], spread(summary, key), ".2f", "x")
         for key in ("predicted_speedup", "predicted_speedup_with_prefill")
     )
+    labels = {"wider_pass": "wider pass", "idle_rows": "idle batch slots"}
     phase = " x ".join(
-        f"{value:.3f} {name.replace('_', ' ')}" for name, value in factors.items() if name != "prefill"
+        f"{value:.3f} {labels.get(name, name)}" for name, value in factors.items() if name != "prefill"
     )
     say(f"Predicted speedup: {decode}, or {with_prefill} with prefill ({cost['label']})")
     say(f"  = {phase}")
     if cost["error"]:
-        say(f"  {range_note(cost)}")
+        say(f"  {range_note(cost, bool(summary['predicted_speedup_ci']))}")
     if played := summary.get("with_seen"):
         seen = with_interval(played["predicted_speedup"], spread(played, "predicted_speedup"), ".2f", "x")
         say(f"  With answers seen before: {seen}")

@@ -73,8 +73,10 @@ def show_tuning(result: Entry) -> None:
             for rank, row in enumerate(entry["ranked"], 1)
         ],
     )
-    say(range_note(result["cost"]))
-    say("No range passes the acceptance length's interval, and a gain under 2% counts as none.")
+    has_interval = bool(entries[0]["ranked"][0]["predicted_speedup_ci"])
+    say(range_note(result["cost"], has_interval))
+    if has_interval:
+        say("No range passes the acceptance length's interval, and a gain under 2% counts as none.")
     said: set[str] = set()
     for entry in entries:
         say(f"Batch {entry['batch_size']}: {_advice(entry, entry['command'])}")
