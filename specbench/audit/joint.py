@@ -13,6 +13,7 @@ from specbench.audit.reference import Texts
 from specbench.decode.history import NO_TOKEN
 
 LEAST_EXPECTED = 10  # a cell that expects fewer samples is pooled
+LEAST_SURPRISE = 2  # an excess of fewer standard deviations is no example of a bias
 _MOST_ENTRIES = 2**23
 MOST_KEPT = 64  # cells whose counts are kept for the figure
 
@@ -148,4 +149,4 @@ def _too_frequent(samples: Samples, common: _Cells, rare: list[_Cells]) -> list[
             )
             found.append((surprise[index], excess))
     found.sort(key=lambda entry: -entry[0])
-    return [excess for surprise, excess in found[:MOST_EXAMPLES] if surprise > 0]
+    return [excess for surprise, excess in found[:MOST_EXAMPLES] if surprise > LEAST_SURPRISE]

@@ -62,8 +62,8 @@ def of_rows(retokenized: int | None, skipped: int | None, truncated: int | None)
 def of_count(questions: int) -> Iterator[str]:
     if questions < LEAST_UNITS:
         yield (
-            f"Too few questions for an interval or a conclusion: {questions}, where {LEAST_UNITS} are the "
-            "least. Turns, repeats and copies count once."
+            f"Too few questions for an interval or a conclusion: {questions}, and it takes {LEAST_UNITS}. "
+            "Turns, repeats and copies count once."
         )
 
 

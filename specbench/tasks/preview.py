@@ -47,6 +47,8 @@ def run(job: Job, claim: Claim) -> int:
     for part in ("prompt", "response"):
         if lengths := [len(ids) for each in requests if (ids := getattr(each, f"{part}_ids")) is not None]:
             say(f"{sum(lengths):,} {part} tokens, from {min(lengths):,} to {max(lengths):,} a request.")
+    if shown and not tokenizer and settings.path:
+        say("To see the token ids as text, add workload.tokenizer=MODEL.")
     show_caveats(workload.all_caveats)
     return 0
 

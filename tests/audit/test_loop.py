@@ -126,6 +126,15 @@ def test_the_default_sample_detects_the_worst_spread_of_one_percent(total_variat
     assert bool(test.too_frequent) == caught and test.detectable_tv + test.pooled_mass < 0.01
 
 
+def test_an_excess_within_chance_is_no_example_of_a_bias():
+    even = Table.from_probs([0.25] * 4)
+    mock = TableOracle(even, Reference(Sampling(), 1.0), Sampling().bind(4))
+    drawn = np.repeat(np.arange(4), [3000, 2510, 2490, 2000])
+    responses = np.stack([drawn, np.full_like(drawn, -1)], axis=1)
+    (test,) = joint_tests(mock, Samples(np.zeros((1, 1), int), np.zeros_like(drawn), responses), 0.001)
+    assert [each.tokens for each in test.too_frequent] == [[0]]
+
+
 @pytest.mark.parametrize(
     "options", [{"samples": 10}, {"false_alarm": 0}, {"logit_tolerance": -1}, {"exact": 1}]
 )

@@ -30,5 +30,5 @@ def test_a_model_gives_its_tokenizer_and_context_without_its_weights(tmp_path, i
 
 def test_ids_with_no_tokenizer_are_shown_as_ids(tmp_path):
     result = run_cli("task=preview", f"workload.path={save(tmp_path, jsonl({'prompt_ids': [3, 1]}))}")
-    assert "[3, 1]" in result.out
+    assert "[3, 1]" in result.out and "workload.tokenizer" in result.out
     assert "16 requests" in run_cli("task=preview").out
