@@ -6,8 +6,6 @@ python experiments/blend_ablation.py TRACE.jsonl [--nodes 16] [--tokenizer NAME]
 import argparse
 import time
 
-import numpy as np
-
 from specbench import Blend, Request, Trace, load_trace, run_decode
 
 
@@ -20,10 +18,6 @@ def main() -> None:
     arguments = parser.parse_args()
     requests = load_trace(arguments.trace, tokenizer=arguments.tokenizer)
     target, nodes = Trace.of(requests), arguments.nodes
-    # The turns of a question, such as 81.1 and 81.2, share a half. Without such ids, lines alternate.
-    numbers = [str(request.id).partition(".")[0] for request in requests]
-    questions = [int(number) if number.isdecimal() else line for line, number in enumerate(numbers)]
-    odd = np.array(questions) % 2 == 1
 
     variants = [("tree", nodes, {}), ("tree", 2 * nodes, {}), ("chain", 10, {"tree": False})]
     variants += [
@@ -32,14 +26,12 @@ def main() -> None:
     variants.append(("min_probability=0.02", nodes, {"min_probability": 0.02}))
     if arguments.corpus:
         variants.append(("with the corpus", nodes, {"corpus": arguments.corpus}))
-    print("| Variant | Nodes | Acceptance length | Odd | Even | Drafted a round | CPU seconds |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Variant | Nodes | Acceptance length | Drafted a round | CPU seconds |")
+    print("|---|---|---|---|---|")
     for label, draft_len, keys in variants:
         steps, seconds = timed(target, requests, Blend(**keys), draft_len)
-        halves = [steps["emitted"][odd[steps["request"]] == side] for side in (True, False)]
-        means = " | ".join(f"{part.mean():.3f}" if len(part) else "" for part in (steps["emitted"], *halves))
-        drafted = steps["drafted"].mean()
-        print(f"| {label} | {draft_len} | {means} | {drafted:.1f} | {seconds:.1f} |", flush=True)
+        emitted, drafted = steps["emitted"].mean(), steps["drafted"].mean()
+        print(f"| {label} | {draft_len} | {emitted:.3f} | {drafted:.1f} | {seconds:.1f} |", flush=True)
 
 
 def timed(target: Trace, requests: list[Request], blend: Blend, draft_len: int) -> tuple[dict, float]:

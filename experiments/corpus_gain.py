@@ -20,7 +20,7 @@ from specbench import (
 
 
 def is_odd(request: Request) -> bool:
-    """Picks the half that `blend` was fitted on. A question's turns have ids such as 81.1 and 81.2."""
+    """A question's turns, with ids such as 81.1 and 81.2, fall on one side."""
     return int(str(request.id).partition(".")[0]) % 2 == 1
 
 

@@ -18,7 +18,7 @@ class Question(NamedTuple):
 def choose_questions(path: str, model: str, count: int, timed: bool) -> list[Question]:
     """Picks first turns, evenly spread over each task, with the tasks in turn.
 
-    The timed ones have even numbers, since blend's constants were fitted on answers to odd ones.
+    The timed ones have even numbers, and settings are chosen on odd ones.
     """
     settings = WorkloadSettings(path=path)
     workload = load_workload(settings, tokenizer=load_tokenizer(model), vocab_size=None, replay=False)

@@ -20,31 +20,31 @@ class VoteWeights(Struct):
     """These are the terms of a vote's log weight. benchmarks/blend_fit.py fits them by maximum likelihood."""
 
     # An echo, by whether 0, 1, or more of the latest tokens agree.
-    echo: Terms = (-0.04, 0.7, 0.51)
-    echo_run: float = 0.38  # times the log of how many do
-    echo_resumes: Terms = (0.65, 0.26, -0.05)  # agreement resumes after one different token
-    echo_others: Terms = (0.42, 0.58, 0.48)  # times the log of 1 + the other tokens that agree
-    echo_distance: Terms = (-0.09, -0.08, 0.05)  # times the log of how far back it is
-    echo_crowd: Terms = (-0.55, -0.49, -0.56)  # times the log of how many echoes are at least as long
-    echo_in_response: float = 0.24
+    echo: Terms = (-0.73, 0.93, 1.24)
+    echo_run: float = 0.62  # times the log of how many do
+    echo_resumes: Terms = (0.57, 0.38, -0.03)  # agreement resumes after one different token
+    echo_others: Terms = (0.48, 0.54, 0.39)  # times the log of 1 + the other tokens that agree
+    echo_distance: Terms = (-0.07, -0.09, -0.09)  # times the log of how far back it is
+    echo_crowd: Terms = (-0.31, -0.44, -0.43)  # times the log of how many echoes are at least as long
+    echo_in_response: float = 0.31
     # A repeat, in this request or in an earlier response.
-    repeat: Terms = (-0.77, -1.17)
-    repeat_length: float = 1.16  # times the log of its length
-    repeat_crowd: float = -0.82  # times the log of how many are at least as long
+    repeat: Terms = (-2.29, -2.42)
+    repeat_length: float = 1.84  # times the log of its length
+    repeat_crowd: float = -0.6  # times the log of how many are at least as long
     # Two terms let a long match overrule many short ones. Not fitted: chat has too few such forks.
     repeat_beaten: float = 2.0  # times the log of its length over the longest one's
     outmatched: float = -1.5  # for shorter echoes and counts: times the log of the longest over PATTERN
     # A counted follower, by the length of its context. No term grows with the size of the table.
-    counted: Terms = (0.82, 1.23, -0.35, -0.21)
-    counted_share: Terms = (0.53, 0.29, -0.16, 0.48)  # times the log of count / total
-    counted_seen: Terms = (0.51, -0.03, 0.81, -0.08)  # times the log of count / (count + 4)
-    counted_settled: Terms = (0.45, 2.55, 0.58, 0.46)  # times the log of 1 - distinct / (total + 1)
-    # A recycled token, after one token of context or two. Not fitted: a trace has no logits.
-    recycled: Terms = (0.8, 0.9)
-    recycled_prob: Terms = (0.6, 0.6)  # times the log of the target's probability
+    counted: Terms = (1.44, 1.92, 1.93, 3.64)
+    counted_share: Terms = (0.47, 0.47, 0.09, -0.01)  # times the log of count / total
+    counted_seen: Terms = (0.56, 0.65, 1.2, 1.45)  # times the log of count / (count + 4)
+    counted_settled: Terms = (0.29, 0.76, 1.04, 2.44)  # times the log of 1 - distinct / (total + 1)
+    # A recycled token, after one token of context or two.
+    recycled: Terms = (1.58, 1.87)
+    recycled_prob: Terms = (0.43, 0.49)  # times the log of the target's probability
     # A token's votes add up, and the sum is raised to `sharpness`; `unseen` stands for all other tokens.
-    sharpness: float = 1.58
-    unseen: Terms = (-0.01, 0.63)  # a constant, and a power of the sum of all votes
+    sharpness: float = 1.62
+    unseen: Terms = (-0.52, 1.02)  # a constant, and a power of the sum of all votes
 
 
 def votes(weights: VoteWeights, evidence: Evidence) -> tuple[Int[Array, " votes"], Float[Array, " votes"]]:

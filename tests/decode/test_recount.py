@@ -141,8 +141,12 @@ def test_twenty_real_answers_several_times_over(data_file):
         Request(np.array(row["prompt_ids"]), row["id"], None, np.array(row["response_ids"][:64]))
         for row in rows
     ]
-    once, thrice = (run_decode(Trace(32000), with_ids(rows, n), Blend(), draft_len=4).summary for n in (1, 3))
-    assert once["tokens_per_round"] == pytest.approx(1.40, abs=0.005) == thrice["tokens_per_round"]
+    runs = [run_decode(Trace(32000), with_ids(rows, n), Blend(), draft_len=4) for n in (1, 3)]
+    once, thrice = (run.summary for run in runs)
+    long = [len(row.response_ids) > 16 for row in rows]
+    first, copies = (np.bincount(run.steps["request"]).reshape(-1, len(rows))[:, long] for run in runs)
+    assert (copies == first).all()
+    assert [once["tokens_per_round"], thrice["tokens_per_round"]] == pytest.approx([1.405, 1.411], abs=0.002)
     assert thrice["tokens_per_round_ci"] == pytest.approx(once["tokens_per_round_ci"], abs=0.01)
     assert (once["seen_share"], thrice["seen_share"]) == (0, 38 / 60)  # one answer is short
-    assert thrice["with_seen"]["tokens_per_round"] == pytest.approx(2.55, abs=0.005)
+    assert thrice["with_seen"]["tokens_per_round"] == pytest.approx(2.573, abs=0.005)

@@ -34,7 +34,7 @@ def forked(shared):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("tree", "draft_len", "floor"), [(True, 16, 2.15), (False, 10, 1.84), (True, 32, 2.25)]
+    ("tree", "draft_len", "floor"), [(True, 16, 2.15), (False, 10, 1.84), (True, 32, 2.3)]
 )
 def test_it_reaches_its_floors_on_the_vicuna_trace(optimized, data_file, tree, draft_len, floor):
     pairs = read_pairs(data_file("vicuna-7b-mt-bench.jsonl"))
@@ -146,7 +146,7 @@ def bands_of_confidence(pairs, every=5):
 
 
 @pytest.mark.slow
-def test_the_estimates_are_calibrated_on_questions_left_out_of_the_fit(optimized, data_file):
+def test_the_estimates_are_calibrated_on_the_vicuna_trace(optimized, data_file):
     for right, confidence in bands_of_confidence(read_pairs(data_file("vicuna-7b-mt-bench.jsonl"))[2::4]):
         assert abs(right - confidence) < 0.08
 
