@@ -7,10 +7,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from specbench.errors import InputError
 from specbench.struct import Struct, static
+
+WORD = 32
 
 
 def pick(values: Array, indices: Int[Array, "*rows picks"]) -> Array:
@@ -71,7 +74,16 @@ class Tree(Struct):
         shape = (*self.count.shape, nodes, nodes)
         if self.is_chain:
             return jnp.broadcast_to(jnp.tri(nodes, dtype=bool), shape)
-        above, jump = jnp.broadcast_to(jnp.eye(nodes, dtype=bool), shape), _prepend(0, self.parents)
+        words = self._ancestry_bits()[..., None]
+        bits = words >> jax.lax.broadcasted_iota(jnp.uint32, (*words.shape[:-1], WORD), words.ndim - 1)
+        return jax.lax.slice_in_dim(jax.lax.collapse(bits & 1, -2), 0, nodes, axis=-1) == 1
+
+    def _ancestry_bits(self) -> UInt32[Array, "*rows nodes words"]:
+        """Gives `ancestry` with 32 nodes in each word, so that there is little to gather."""
+        nodes = np.arange(self.width + 1)
+        own = np.zeros((len(nodes), self.width // WORD + 1), np.uint32)
+        own[nodes, nodes // WORD] = 1 << nodes % WORD
+        above, jump = jnp.broadcast_to(own, (*self.count.shape, *own.shape)), _prepend(0, self.parents)
         for _ in range(self.width.bit_length()):  # each pass doubles the reach
             above, jump = above | pick(above, jump), pick(jump, jump)
         return above
@@ -80,7 +92,7 @@ class Tree(Struct):
         """Counts the tokens that lead to each node, which is 0 for the root."""
         if self.is_chain:
             return _prepend(0, _chain_parents(self.tokens) + 1)
-        return self.ancestry().sum(-1, dtype=jnp.int32) - 1
+        return jax.lax.population_count(self._ancestry_bits()).sum(-1, dtype=jnp.int32) - 1
 
     def height(self) -> Int[Array, "*rows"]:
         """Gives the depth of the deepest real token."""

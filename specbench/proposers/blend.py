@@ -29,7 +29,7 @@ from specbench.proposers.blend_evidence import (
 from specbench.proposers.blend_guided import Guided, mixed, step_along
 from specbench.proposers.blend_weights import COUNTED, Offer, VoteWeights, estimate
 from specbench.proposers.counting import Counting, Learned
-from specbench.proposers.recycled import Recycled, top_tokens
+from specbench.proposers.recycled import Recycled
 from specbench.struct import Struct, static
 
 MAX_JOURNAL_TOKENS = 2**22
@@ -127,8 +127,7 @@ class Blend(Counting):
     def observe(self, state: BlendMemory | None, outcome: Outcome) -> BlendMemory | None:
         if state is None or not state.recycled:
             return state
-        top = top_tokens(outcome)
-        return state.replace(recycled=tuple(table.update(outcome, *top) for table in state.recycled))
+        return state.replace(recycled=tuple(table.update(outcome) for table in state.recycled))
 
     def finish(self, state: BlendMemory | None, history: History, finished: Bool[Array, " rows"]) -> Any:
         if state is None or state.learned is None:

@@ -37,7 +37,7 @@ class Recycled(Struct):
         known = jnp.all(self.contexts[slot] == context, axis=-1, keepdims=True)
         return jnp.where(known, self.tokens[slot], NO_TOKEN), jnp.where(known, self.probs[slot], 0)
 
-    def update(self, outcome: Outcome, tokens: Array, probs: Array) -> "Recycled":
+    def update(self, outcome: Outcome) -> "Recycled":
         """Where nodes share a slot, an accepted one wins, and then the last by row and node."""
         draft, history, (slots, length) = outcome.draft, outcome.history, self.contexts.shape
         before = history.read(history.length - outcome.emitted - length, length)
@@ -46,25 +46,31 @@ class Recycled(Struct):
         scored = ((nodes <= draft.count[:, None]) & (outcome.emitted[:, None] > 0)).ravel()
         on_path = jnp.where(nodes[:-1] < outcome.accepted[:, None], outcome.path + 1, 0)
         accepted = (jnp.any(on_path[:, None] == nodes[:, None], axis=-1) | (nodes == 0)).ravel()
+        assert outcome.scores.logits is not None
+        logits = jax.lax.collapse(outcome.scores.logits, 0, 2)
 
+        places, count = jnp.where(scored, self._slot(contexts), slots), len(contexts)
+        if slots <= count:  # a large batch on a small vocabulary: only the winners' logits are read
+            ranks = jnp.arange(count, dtype=jnp.int32) + jnp.where(accepted, count, 0)
+            best = jnp.full(slots, -1, jnp.int32).at[places].max(ranks, mode="drop")
+            new = Recycled(contexts[best % count], *top_tokens(logits[best % count]))
+            return jax.tree.map(lambda table, rows: jnp.where(best[:, None] < 0, table, rows), self, new)
         # A scatter leaves the order of equal indices open, so only each slot's winner writes.
-        places = jnp.where(scored, self._slot(contexts), slots)
-        places, _, order = jax.lax.sort((places, accepted, jnp.arange(len(places))), num_keys=3)
+        places, _, order = jax.lax.sort((places, accepted, jnp.arange(count)), num_keys=3)
         places = jnp.where(places == jnp.append(places[1:], slots), slots, places)
-        new = Recycled(contexts, tokens.reshape(len(order), -1), probs.reshape(len(order), -1))
+        new = Recycled(contexts, *top_tokens(logits))  # XLA computes these once for all tables
         return jax.tree.map(lambda table, rows: table.at[places].set(rows[order], mode="drop"), self, new)
 
     def _slot(self, context: Int[Array, "*shape length"]) -> Int[Array, "*shape"]:
         return context[..., 0].clip(0) if context.shape[-1] == 1 else hash_tokens(context, len(self.contexts))
 
 
-def top_tokens(outcome: Outcome) -> tuple[Int[Array, "rows nodes top"], Float[Array, "rows nodes top"]]:
+def top_tokens(
+    logits: Float[Array, "nodes vocab"],
+) -> tuple[Int[Array, "nodes top"], Float[Array, "nodes top"]]:
     """Gives the target's top tokens after each node, before the sampling controls, but no impossible one."""
-    assert outcome.scores.logits is not None
-    logits = outcome.scores.logits.astype(jnp.float32)
-    flat = logits.reshape(-1, logits.shape[-1])
-    top, tokens = top_k(flat, min(TOP, flat.shape[-1]))
-    possible, shape = jnp.isfinite(top), (*logits.shape[:2], -1)
-    peak = top.max(-1, keepdims=True)  # a slice would make XLA sort whole rows
-    probs = jnp.where(possible, jnp.exp(top - peak) / jnp.exp(flat - peak).sum(-1, keepdims=True), 0)
-    return jnp.where(possible, tokens, NO_TOKEN).reshape(shape), jnp.nan_to_num(probs).reshape(shape)
+    logits = logits.astype(jnp.float32)
+    top, tokens = top_k(logits, min(TOP, logits.shape[-1]))
+    possible, peak = jnp.isfinite(top), top.max(-1, keepdims=True)  # a slice would make XLA sort whole rows
+    probs = jnp.where(possible, jnp.exp(top - peak) / jnp.exp(logits - peak).sum(-1, keepdims=True), 0)
+    return jnp.where(possible, tokens, NO_TOKEN), jnp.nan_to_num(probs)

@@ -11,7 +11,7 @@ from specbench.decode.contracts import Context, Outcome, Proposer, Setup
 from specbench.decode.draft import Draft
 from specbench.decode.history import NO_TOKEN
 from specbench.errors import InputError
-from specbench.proposers.recycled import Recycled, top_tokens
+from specbench.proposers.recycled import Recycled
 
 # How often the token of each rank in a row is the one that comes next. Assumed, not measured.
 RANK_CHANCES = (0.42, 0.10, 0.05, 0.032, 0.023, 0.017, 0.013, 0.01)
@@ -71,4 +71,4 @@ class Recycling(Proposer):
         return draft.prune(draft.tokens != NO_TOKEN).cut(context.limit), state
 
     def observe(self, state: Recycled, outcome: Outcome) -> Recycled:
-        return state.update(outcome, *top_tokens(outcome))
+        return state.update(outcome)

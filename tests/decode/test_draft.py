@@ -10,7 +10,7 @@ def path_of(parents, node):
     return [*path_of(parents, parents[node - 1]), node - 1] if node else []
 
 
-@pytest.mark.parametrize(("width", "is_chain"), [(1, False), (8, False), (13, False), (6, True)])
+@pytest.mark.parametrize(("width", "is_chain"), [(1, False), (8, False), (32, False), (6, True)])
 def test_tree_methods_agree_with_walking_the_parents(width, is_chain):
     rng, rows = np.random.default_rng(width), 60
     parents = np.maximum(np.arange(width) - rng.geometric(0.6, (rows, width)) + 1, 0)

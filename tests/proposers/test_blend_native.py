@@ -1,6 +1,9 @@
 """`blend`'s C++ form drafts what XLA's does. The weights are jittered, so that no two are equal."""
 
 import functools
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +32,13 @@ TEXTS = [
     *([], [3], [5, 6, 7] * 60, [1] * 300),
 ]
 ROWS = len(TEXTS)
+ON_A_MESH = """
+from specbench import Blend, Sampling, load_random, run_decode
+for mesh in (None, {"data": 2, "tensor": 2}):
+    target, prompts = load_random("tiny", "float32", kernels="xla", mesh=mesh), [[1, 2, 3] * 4, [4], [5, 6]]
+    run = run_decode(target, prompts, Blend(), None, Sampling(0), max_new_tokens=24, batch_size=2)
+    print(run.steps["accepted"].tolist(), run.memory.learned.table.clock)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -145,3 +155,12 @@ def test_the_portable_build_gives_the_same_bits(tmp_path, monkeypatch):
         native, "kernel", lambda name, _: library.register(blend_native.SOURCES, "portable")[name]
     )
     assert_equal(jax.jit(lambda *each: Blend.draft(*each))(*arguments), fastest)
+
+
+@pytest.mark.slow
+def test_a_mesh_drafts_and_learns_what_one_device_does():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    done = subprocess.run([sys.executable, "-c", ON_A_MESH], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    one, four = done.stdout.splitlines()
+    assert one == four

@@ -58,20 +58,20 @@ def test_the_rounds_are_those_of_the_rule_in_plain_python():
     assert list(zip(run.steps["drafted"], run.steps["emitted"], strict=True)) == rounds
 
 
-def test_rows_write_in_a_fixed_order_and_idle_rows_not_at_all():
+@pytest.mark.parametrize("vocab_size", [6, 7])  # with as many nodes as slots, and with fewer
+def test_rows_write_in_a_fixed_order_and_idle_rows_not_at_all(vocab_size):
     draft = Draft.of(jnp.array([[2], [2], [3]]))
     outcome = Outcome(
         history_of([[1, 0]] * 3, 4),
         draft,
-        Scores(),
+        Scores(jnp.eye(6, vocab_size).reshape(3, 2, -1)),
         jnp.zeros((3, 1), int),
         jnp.zeros(3, int),
         jnp.zeros((3, 2), int),
         jnp.array([1, 1, 0]),
     )
-    written = jnp.broadcast_to(jnp.arange(6).reshape(3, 2, 1), (3, 2, 4))
-    table = jax.jit(Recycled.update)(Recycled.empty(4), outcome, written, written / 8)
-    assert table.tokens[:, 0].tolist() == [-1, 2, 3, -1]
+    table = jax.jit(Recycled.update)(Recycled.empty(vocab_size), outcome)
+    assert table.tokens[:4, 0].tolist() == [-1, 2, 3, -1]
 
 
 def test_a_trace_is_refused_by_name():

@@ -12,8 +12,8 @@ from jaxtyping import Array, Int
 from specbench.system import library
 from specbench.system.devices import platform
 
-# Integers wrap, as XLA's do. No number is checked for a trap, so loops over floats can be vectorised.
-SOURCES = library.Sources(Path(__file__).parent, ("learn", "append"), ("-fwrapv", "-fno-trapping-math"))
+# With this flag, integers wrap as XLA's do.
+SOURCES = library.Sources(Path(__file__).parent, ("learn", "append"), ("-fwrapv",))
 # Inside `with xla_only(True)`, programs take XLA's form. Compiled ones are kept apart by it.
 xla_only = jax.make_user_context(False)
 

@@ -70,7 +70,8 @@ class Journal {
     uint32_t mixed = 0;
     int hashed = 0;
     for (size_t kind = 0; kind < found.size(); hashed = kIndexedLengths[kind++]) {
-      for (int at = -kIndexedLengths[kind]; at < -hashed; at++) mixed += uint32_t(end[at]) * kMultipliers[kIndexed + at];
+      for (int at = -kIndexedLengths[kind]; at < -hashed; at++)
+        mixed += uint32_t(end[at]) * kMultipliers[kIndexed + at];
       __builtin_prefetch(found[kind] = index_.row(kind) + scramble(mixed, index_.shape[1]) * kJournalWays);
     }
     return found;

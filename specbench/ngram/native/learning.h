@@ -15,7 +15,8 @@ class Learner {
     for (int64_t position = start + 1; position < end; position++) {
       int32_t tail[kLongestContext];
       for (int back = 1; back <= width_; back++) tail[width_ - back] = back <= position ? text[position - back] : 0;
-      for (int length = 1; length <= width_; length++) writes_[length - 1].key = table_.key(tail + width_, length, 0);
+      for (int length = 1; length <= width_; length++)
+        table_.make_key(writes_[length - 1].key, tail + width_, length, 0);
       for (int length = 1; length <= width_; length++)
         count(tail + width_, length, text[position], length <= position - start);
       place();
@@ -45,7 +46,7 @@ class Learner {
     spill.wanted = first.wanted && number > 0;
     spill.row = first.row;
     if (number > 0) {
-      spill.row = table_.find(spill.key = table_.key(end, length, number));
+      spill.row = table_.find(table_.make_key(spill.key, end, length, number));
       // A page that is only now opened may be left from before its context was evicted.
       spill.page = table_.read(number * kCells < distinct ? spill.row : kAbsent);
     }
@@ -67,8 +68,9 @@ class Learner {
   // Gives the token's rank among its context's cells; if it is new, the first free one.
   int32_t rank_of(int32_t token, const Page& first, const int32_t* end, int length) const {
     const int32_t distinct = std::clamp(first.distinct, 0, kMaxTotal);
+    Key key;
     for (int32_t number = 0; number * kCells < distinct; number++) {
-      const Page& page = number ? table_.read(table_.find(table_.key(end, length, number))) : first;
+      const Page& page = number ? table_.read(table_.find(table_.make_key(key, end, length, number))) : first;
       for (int cell = 0; cell < kCells; cell++)
         if (page.tokens[cell] == token || page.counts[cell] == 0) return std::min(number * kCells + cell, distinct);
     }
@@ -85,8 +87,8 @@ class Learner {
       write->old_way = std::find(old_home, old_home + kWays, write->victim);
       if (write->old_way == old_home + kWays) write->old_way = nullptr;
       // New pages with one home take its free ways in turn.
-      int turn = std::count_if(writes_, write, [&](Write& other) { return other.needs_row() && other.key.bucket == home; });
-      int way = 0;
+      auto shares_home = [home](const Write& other) { return other.needs_row() && other.key.bucket == home; };
+      int turn = std::count_if(writes_, write, shares_home), way = 0;
       while (way < kWays - 1 && !(home[way] == kAbsent && turn-- == 0)) way++;
       write->new_way = home + way;
     }

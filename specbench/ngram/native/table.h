@@ -34,26 +34,32 @@ class Table {
  public:
   template <class Remaining>
   explicit Table(Buffers<Remaining>& from) : pages_(from.ints({kAny, kAny})), index_(from.ints({kAny, kWays})) {
-    require(size() > 0 && size() <= INT32_MAX && is_power_of_two(index_.shape[0]), "a table has the wrong size");
+    require(size() > 0 && size() <= INT32_MAX && is_power_of_two(buckets()), "a table has the wrong size");
     require(max_ngram() >= 1 && max_ngram() <= kLongestContext, "a table's keys have the wrong length");
   }
 
   int64_t size() const { return pages_.shape[0]; }
+  int64_t buckets() const { return index_.shape[0]; }
   int64_t max_ngram() const { return pages_.shape[1] - kPageColumns - 1; }
   Page& page(int64_t row) const { return *reinterpret_cast<Page*>(pages_.row(row)); }
   int32_t* key_at(int64_t row) const { return pages_.row(row) + kPageColumns; }
   const Page& read(int32_t row) const { return row == kAbsent ? kEmptyPage : page(row); }
-  int32_t* bucket_of(const int32_t* key) const { return index_.row(hash_tokens(key, max_ngram() + 1, index_.shape[0])); }
+  int32_t* bucket_of(const int32_t* key) const { return index_.row(hash_tokens(key, max_ngram() + 1, buckets())); }
 
-  // Gives the key for the `length` tokens before `end`, which are at most `max_ngram`, and starts to fetch its bucket.
-  Key key(const int32_t* end, int length, int32_t number) const {
-    Key key;
+  // Makes the key for the `length` tokens before `end`, which are at most `max_ngram`, and starts to fetch its bucket.
+  const Key& make_key(Key& key, const int32_t* end, int length, int32_t number) const {
     const int width = max_ngram();
     for (int back = 1; back <= width; back++)
       key.values[width - back] = back > length ? kNoToken : end[-back] < 0 ? kNoToken - 1 : end[-back];
     key.values[width] = number;
     __builtin_prefetch(key.bucket = bucket_of(key.values));
     return key;
+  }
+
+  // Starts to fetch the likeliest page for a key: a bucket seldom holds many.
+  void prefetch(const Key& key) const {
+    const int64_t row = std::clamp<int64_t>(key.bucket[0], 0, size() - 1);
+    __builtin_prefetch(&page(row)), __builtin_prefetch(&page(row).total), __builtin_prefetch(key_at(row) + max_ngram());
   }
 
   // Gives the key's row, or kAbsent.

@@ -1,11 +1,11 @@
 // What one request's own text, the journal and the recycled tokens say about a node, as in blend_evidence.py.
 #pragma once
 
-#include <cstring>
 #include <optional>
 #include <vector>
 
 #include "journal.h"
+#include "vectors.h"
 
 constexpr int kPattern = 12, kLanes = 64, kWindow = 4096, kPlaceBits = 12;
 constexpr int kRepeats = 8, kLeastRepeat = 3, kRepeatLanes = 32;
@@ -43,18 +43,17 @@ class Window {
     const int32_t *above = &patterns_[parent * size_], *text = text_.data(), *places = places_.data();
     int32_t* own = &patterns_[node * size_];
     auto step_at = [=](int at) {
-      const Vector pattern = (load(above + at - 1) >> 1 & (kLatest - kWindow)) | ((load(text + at - 1) == token) & kLatest);
-      std::memcpy(own + at, &pattern, sizeof pattern);
+      const Wholes earlier = load(above + at - 1) >> 1 & (kLatest - kWindow);
+      const Wholes pattern = earlier | ((load(text + at - 1) == token) & kLatest);
+      store(own + at, pattern);
       return pattern | load(places + at);
     };
     for (int at = kVector; at < kMargin; at += kVector) step_at(at);
-    Vector best[kLanes / kVector];
-    for (Vector& lanes : best) lanes = Vector{} - 1;
+    Wholes best[kLanes / kVector];
+    for (Wholes& lanes : best) lanes = spread(-1);
     for (int block = kMargin, size = size_; block < size; block += kLanes)
-      for (int part = 0; part < kLanes / kVector; part++) {
-        const Vector echo = step_at(block + part * kVector);
-        best[part] = echo > best[part] ? echo : best[part];
-      }
+      for (int part = 0; part < kLanes / kVector; part++)
+        best[part] = larger(best[part], step_at(block + part * kVector));
     std::memcpy(echoes_.data(), best, sizeof best);
   }
 
@@ -65,21 +64,9 @@ class Window {
   int32_t token(int place) const { return text_[kMargin + place]; }
 
  private:
-#if defined(__AVX2__)
-  static constexpr int kVector = 8;
-#else
-  static constexpr int kVector = 4;
-#endif
-  using Vector = int32_t __attribute__((vector_size(4 * kVector)));
   static constexpr int kMargin = 24;  // places before the window, from which its first patterns follow
   static constexpr int32_t kLatest = 1 << (kPlaceBits + kPattern - 1);
   static_assert(kWindow == 1 << kPlaceBits && kMargin >= kVector + kPattern);
-
-  static Vector load(const int32_t* from) {
-    Vector values;
-    std::memcpy(&values, from, sizeof values);
-    return values;
-  }
 
   int32_t start_, length_, size_;
   std::vector<int32_t> text_, places_, patterns_;
@@ -150,7 +137,8 @@ struct Recycled {
   // Gives the row that holds the context before `end`, if any does.
   std::optional<int64_t> find(const int32_t* end) const {
     const int64_t slots = contexts.shape[0], length = contexts.shape[1];
-    const int64_t slot = length == 1 ? std::clamp<int64_t>(end[-1], 0, slots - 1) : hash_tokens(end - length, length, slots);
+    const int64_t slot =
+        length == 1 ? std::clamp<int64_t>(end[-1], 0, slots - 1) : hash_tokens(end - length, length, slots);
     return std::equal(end - length, end, contexts.row(slot)) ? std::optional(slot) : std::nullopt;
   }
 };

@@ -65,8 +65,8 @@ class Grower {
   void begin(int64_t candidates) {
     const size_t nodes = request_.limit + size_t(1);
     auto make_room = [](auto& values, size_t size) { values.resize(std::max(values.size(), size)); };
-    make_room(nodes_, nodes), make_room(best_, nodes);
-    make_room(tokens_, nodes * candidates), make_room(chances_, nodes * candidates);
+    make_room(nodes_, nodes), make_room(best_, nodes + kVector);
+    make_room(tokens_, nodes * candidates), make_room(chances_, nodes * candidates + kVector);
     for (size_t at = 0; at < nodes; at++) nodes_[at].offer = {&tokens_[at * candidates], &chances_[at * candidates]};
 
     repeats_[kOwn] = sources_->own_repeats ? own_repeats(request_) : Repeats{};
@@ -85,30 +85,35 @@ class Grower {
     for (int kind : {kOwn, kEarlier})
       for (int at = 0; at < kRepeats; at++) {
         const int32_t length = above.matched[kind][at];
-        node.matched[kind][at] = (length > 0) & (above.following[kind][at] == token) ? length + 1 : 0;
+        const bool goes_on = (length > 0) & (above.following[kind][at] == token);
+        node.matched[kind][at] = goes_on ? length + 1 : 0;
       }
   }
 
   void estimate(int32_t number, Ballot& ballot) {
     Node& node = nodes_[number];
     const int32_t* end = node.tail + kPattern;
-    const auto& [echoes, _, journal, tables, recycled] = *sources_;
-    // The keys come first, so that their buckets arrive from memory during the search for echoes.
+    const bool echoes = sources_->echoes;
     Key keys[Ballot::kMostTables][kCounted];
-    auto longest_in = [&](size_t table) { return std::min<int>(tables[table].max_ngram(), kCounted); };
-    for (size_t table = 0; table < tables.size(); table++)
-      for (int length = 1; length <= longest_in(table); length++) keys[table][length - 1] = tables[table].key(end, length, 0);
+    auto each_key = [&](auto work) {
+      for (size_t table = 0; table < sources_->tables.size(); table++)
+        for (int length = 1; length <= std::min<int>(sources_->tables[table].max_ngram(), kCounted); length++)
+          work(sources_->tables[table], keys[table][length - 1], length);
+    };
+    // Other work is done while the buckets, and then the pages, arrive from memory.
+    each_key([&](const Table& table, Key& key, int length) { table.make_key(key, end, length, 0); });
     if (echoes && number > 0) window_.step(node.parent, number, end[-1]);
-
     ballot.open(follow_repeats(node));
     for (int kind : {kOwn, kEarlier}) ballot.add_repeats(kind, node.following[kind], node.matched[kind]);
-    for (size_t table = 0; table < tables.size(); table++)
-      for (int length = 1; length <= longest_in(table); length++)
-        if (const int32_t row = tables[table].find(keys[table][length - 1]); row != kAbsent)
-          ballot.add_followers(length, tables[table].page(row));
-    if (echoes) ballot.add_echoes(window_, node.depth + request_.pending, request_.prompt_length);
-    for (size_t kind = 0; kind < recycled.size(); kind++)
-      if (const Recycled& table = recycled[kind]; auto row = table.find(end))
+    each_key([](const Table& table, Key& key, int) { table.prefetch(key); });
+    if (echoes) ballot.weigh_echoes(window_, node.depth + request_.pending, request_.prompt_length);
+
+    each_key([&](const Table& table, Key& key, int length) {
+      if (const int32_t row = table.find(key); row != kAbsent) ballot.add_followers(length, table.page(row));
+    });
+    if (echoes) ballot.add_echoes(window_);
+    for (size_t kind = 0; kind < sources_->recycled.size(); kind++)
+      if (const Recycled& table = sources_->recycled[kind]; auto row = table.find(end))
         ballot.add_recycled(kind, table.tokens.row(*row), table.probs.row(*row), table.tokens.shape[1]);
     ballot.close(node.offer);
   }

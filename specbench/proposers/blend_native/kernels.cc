@@ -10,8 +10,9 @@ Sources sources_in(Arguments& arguments, bool echoes, bool own_repeats, bool jou
   Sources sources{echoes, own_repeats};
   if (journal) sources.journal.emplace(arguments);
   for (int table = 0; table < tables; table++) sources.tables.emplace_back(arguments);
-  for (int table = 0; table < recycled; table++)
-    require(sources.recycled.emplace_back(arguments).tokens.shape[1] <= Ballot::kMostTop, "too many tokens are recycled");
+  for (int table = 0; table < recycled; table++) sources.recycled.emplace_back(arguments);
+  for (const Recycled& table : sources.recycled)
+    require(table.tokens.shape[1] <= Ballot::kMostTop, "too many tokens are recycled");
   return sources;
 }
 

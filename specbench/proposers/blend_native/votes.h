@@ -2,7 +2,6 @@
 #pragma once
 
 #include "evidence.h"
-#include "reals.h"
 
 constexpr int kCounted = 4;
 
@@ -22,20 +21,18 @@ struct Offer {
   int count;
 };
 
-struct Agreement {
-  uint8_t run;      // how many of the latest tokens agree
-  uint8_t resumes;  // whether agreement resumes after one different token
-  uint8_t others;   // how many other tokens agree
-};
+// Counts the latest tokens that agree without a gap. A float's exponent gives the highest bit that is not set.
+inline Wholes run_length(Wholes pattern) {
+  return kPattern + 127 - (Wholes(to_floats((~pattern & ((1 << kPattern) - 1)) * 2 + 1)) >> 23);
+}
 
-inline const auto kAgreements = [] {
-  std::array<Agreement, 1 << kPattern> all{};
-  for (uint32_t pattern = 0; pattern < all.size(); pattern++) {
-    const uint8_t run = __builtin_clz(~(pattern << (32 - kPattern)));
-    all[pattern] = {run, uint8_t(pattern << (run + 1) >> (kPattern - 1) & 1), uint8_t(__builtin_popcount(pattern) - run)};
-  }
-  return all;
-}();
+// Counts the bits that are set.
+inline Wholes agreeing(Wholes pattern) {
+  static_assert(kPattern <= 12);
+  pattern -= pattern >> 1 & 0x555;
+  pattern = (pattern & 0x333) + (pattern >> 2 & 0x333);
+  return (pattern + (pattern >> 4) + (pattern >> 8)) & 15;
+}
 
 // Collects the votes at one node.
 class Ballot {
@@ -64,73 +61,88 @@ class Ballot {
   void add_followers(int length, const Page& page) {
     const int kind = length - 1;
     const float total = log_of(page.total), settled = log_of(page.total + 1 - page.distinct) - log_of(page.total + 1);
-    for (int cell = 0; cell < kCells; cell++) {
-      if (page.counts[cell] <= 0) continue;
-      const float count = log_of(page.counts[cell]);
-      add(page.tokens[cell], weights_.counted[kind] + weights_.counted_share[kind] * (count - total) +
-                                 weights_.counted_seen[kind] * (count - log_of(page.counts[cell] + 4)) +
-                                 weights_.counted_settled[kind] * settled + outmatched_);
+    float terms[kCells];
+    for (int cell = 0; cell < kCells; cell += kVector) {
+      const Floats count = log_of(load(page.counts + cell)), seen = count - log_of(load(page.counts + cell) + 4);
+      store(terms + cell, weights_.counted[kind] + weights_.counted_share[kind] * (count - total) +
+                              weights_.counted_seen[kind] * seen + weights_.counted_settled[kind] * settled +
+                              outmatched_);
     }
+    for (int cell = 0; cell < kCells; cell++) add(page.counts[cell] > 0 ? page.tokens[cell] : kNoToken, terms[cell]);
   }
 
   // `ahead` is how far the node lies past the committed text.
-  void add_echoes(const Window& window, int32_t ahead, int32_t prompt_length) {
-    const int lanes = window.filled_lanes();
-    uint8_t runs[kLanes] = {};  // one more than each lane's run, and 0 for an empty lane
-    for (int lane = 0; lane < lanes; lane++) runs[lane] = kAgreements[window.echoes()[lane] >> kPlaceBits].run + 1;
-    float by_run[kPattern + 1];
-    for (int run = 0; run <= kPattern; run++) {
-      uint8_t crowd = 0;
-      for (uint8_t other : runs) crowd += other > run;
-      if (!crowd) break;
+  void weigh_echoes(const Window& window, int32_t ahead, int32_t prompt_length) {
+    const int32_t node = window.length() + ahead, response = prompt_length - window.start();
+    Wholes runs[kLanes / kVector], longest = spread(-1);
+    Floats terms[kLanes / kVector];
+    for (int part = 0; part < kLanes / kVector; part++) {
+      const Wholes echo = load(&window.echoes()[part * kVector]), place = echo & (kWindow - 1);
+      const Wholes pattern = echo >> kPlaceBits & ((1 << kPattern) - 1), run = run_length(pattern);
+      auto for_run = [run](const float* by_kind) {
+        return run == 0 ? spread(by_kind[0]) : run == 1 ? spread(by_kind[1]) : spread(by_kind[2]);
+      };
+      const Wholes resumes = pattern << (run + 1) >> (kPattern - 1) & 1;
+      terms[part] = weights_.echo_in_response * to_floats((place >= response) & 1) +
+                    for_run(weights_.echo_resumes) * to_floats(resumes) +
+                    for_run(weights_.echo_others) * log_of(1 + agreeing(pattern) - run) +
+                    for_run(weights_.echo_distance) * log_of(node - place);
+      runs[part] = run | (echo < 0), longest = larger(longest, runs[part]);
+    }
+    for (int run = largest(longest); run >= 0; run--) {
+      Wholes crowds{};
+      for (Wholes others : runs) crowds -= others >= run;
+      int32_t crowd = 0;
+      for (int32_t some : bits_at<std::array<int32_t, kVector>>(&crowds)) crowd += some;
       const int kind = std::min(run, 2);
       // Echoes that agree throughout are also repeats, so together they count as one.
-      by_run[run] = weights_.echo[kind] + weights_.echo_run * kLogs[run] +
-                    (run == kPattern ? -kLogs[crowd] : weights_.echo_crowd[kind] * kLogs[crowd] + outmatched_);
+      const float shared = weights_.echo[kind] + weights_.echo_run * kLogs[run] +
+                           (run == kPattern ? -kLogs[crowd] : weights_.echo_crowd[kind] * kLogs[crowd] + outmatched_);
+      for (int part = 0; part < kLanes / kVector; part++) terms[part] += runs[part] == run ? spread(shared) : Floats{};
     }
-    const int32_t node = window.length() + ahead, response = prompt_length - window.start();
+    std::memcpy(echo_terms_, terms, sizeof terms);
+  }
+
+  // The echoes were weighed earlier, but vote after the counts.
+  void add_echoes(const Window& window) {
     int count = count_;
-    for (int lane = 0; lane < lanes; lane++) {
-      const int32_t echo = window.echoes()[lane], place = echo & (kWindow - 1);
-      const auto [run, resumes, others] = kAgreements[echo >> kPlaceBits];
-      const int kind = std::min<int>(run, 2);
-      tokens_[count] = window.token(place);
-      terms_[count] = by_run[run] + weights_.echo_resumes[kind] * kWhether[resumes] +
-                      weights_.echo_others[kind] * kLogs[1 + others] + weights_.echo_distance[kind] * log_of(node - place) +
-                      weights_.echo_in_response * kWhether[place >= response];
-      count += tokens_[count] >= 0;
+    for (int lane = 0, lanes = window.filled_lanes(); lane < lanes; lane++) {
+      const int32_t token = window.token(window.echoes()[lane] & (kWindow - 1));
+      tokens_[count] = token, terms_[count] = echo_terms_[lane];
+      count += token >= 0;
     }
     count_ = count;
   }
 
   void add_recycled(int kind, const int32_t* tokens, const float* probs, int count) {
-    float terms[kMostTop];
-    for (int at = 0; at < count; at++)
-      terms[at] = weights_.recycled[kind] + weights_.recycled_prob[kind] * logarithm(probs[at] + 1e-9f);
+    float terms[kMostTop] = {};
+    std::copy_n(probs, count, terms);
+    for (int at = 0; at < kMostTop; at += kVector)
+      store(terms + at, weights_.recycled[kind] + weights_.recycled_prob[kind] * logarithm(load(terms + at) + 1e-9f));
     for (int at = 0; at < count; at++) add(tokens[at], terms[at]);
   }
 
   // Adds up each token's votes, and gives their probabilities. The offer has room for kMostVotes.
   void close(Offer& offer) {
-    for (int at = 0; at < whole_vectors(count_); at++) terms_[at] = exponential(terms_[at]);
-    const float all = add_up(offer), sharpness = weights_.sharpness;
-    const int count = whole_vectors(offer.count);
-    float *chances = offer.chances, masses[kVector] = {};
-    for (int at = 0; at < count; at++) chances[at] = logarithm(sums_[at] + 1e-20f);
-    for (int at = 0; at < count; at++) chances[at] = sums_[at] > 0 ? exponential(sharpness * chances[at]) : 0;
+    for (int at = 0; at < count_; at += kVector) store(terms_ + at, exponential(load(terms_ + at)));
+    const float all = add_up(offer);
+    const int count = (offer.count + kPartialSums - 1) / kPartialSums * kPartialSums;
+    float *chances = offer.chances, masses[kPartialSums] = {};
     for (int at = 0; at < count; at += kVector)
-      for (int lane = 0; lane < kVector; lane++) masses[lane] += chances[at + lane];
-    float whole = exponential(weights_.unseen[0] + weights_.unseen[1] * logarithm(1 + all));
+      store(chances + at, weights_.sharpness * logarithm(load(sums_ + at) + 1e-20f));
+    for (int at = 0; at < count; at += kVector) {
+      const Floats mass = load(sums_ + at) > 0 ? exponential(load(chances + at)) : Floats{};
+      store(chances + at, mass), store(masses + at % kPartialSums, load(masses + at % kPartialSums) + mass);
+    }
+    float whole = exponential(weights_.unseen[0] + weights_.unseen[1] * logarithm(spread(1 + all)))[0];
     for (float mass : masses) whole += mass;
-    for (int at = 0; at < count; at++) chances[at] /= whole;
+    for (int at = 0; at < count; at += kVector) store(chances + at, load(chances + at) / whole);
   }
 
  private:
-  static constexpr int kVector = 8, kSlots = 2048;
-  static constexpr float kWhether[] = {0, 1};
-  static_assert(kMostVotes % kVector == 0 && kMostVotes < 256);
-
-  static int whole_vectors(int count) { return (count + kVector - 1) / kVector * kVector; }
+  static constexpr int kSlots = 1 << 14;
+  static constexpr int kPartialSums = 8;  // whatever the width of a vector, so that all CPUs round alike
+  static_assert(kMostVotes % kPartialSums == 0 && kMostVotes < 256);
 
   void add(int32_t token, float term) {
     tokens_[count_] = token, terms_[count_] = term;
@@ -139,27 +151,27 @@ class Ballot {
 
   // Leaves the distinct tokens in the offer and their sums in `sums_`, and gives the sum of all.
   float add_up(Offer& offer) {
-    uint8_t numbers[kSlots] = {};  // a hash table of each token's place in the offer, from 1 on
-    int32_t distinct[kMostVotes + 1];
-    std::fill_n(sums_, whole_vectors(count_), 0.f);
+    const int votes = count_;
+    uint8_t first_votes[kSlots];  // by the low bits of a token; only the slots written here are read
+    for (int vote = votes - 1; vote >= 0; vote--) first_votes[tokens_[vote] & (kSlots - 1)] = vote;
+    float by_first_vote[kMostVotes] = {}, all = 0;
+    uint8_t firsts[kMostVotes];
     int count = 0;
-    float all = 0;
-    for (int vote = 0, votes = count_; vote < votes; vote++) {
-      const int32_t token = distinct[0] = tokens_[vote];  // so that an empty slot ends the search too
-      uint32_t slot = uint32_t(token) * kMultiplier / (UINT32_MAX / kSlots + 1);
-      while (distinct[numbers[slot]] != token) slot = (slot + 1) % kSlots;
-      const int is_new = numbers[slot] == 0;  // as arithmetic, since no branch could predict it
-      count += is_new;
-      const int number = numbers[slot] += count & -is_new;
-      distinct[number] = token, sums_[number - 1] += terms_[vote], all += terms_[vote];
+    for (int vote = 0; vote < votes; vote++) {
+      int first = first_votes[tokens_[vote] & (kSlots - 1)];
+      while (tokens_[first] != tokens_[vote]) first++;  // another token has the same low bits
+      by_first_vote[first] += terms_[vote], all += terms_[vote];
+      firsts[count] = vote, count += first == vote;
     }
-    std::copy_n(distinct + 1, offer.count = count, offer.tokens);
+    for (int at = 0; at < count; at++) offer.tokens[at] = tokens_[firsts[at]], sums_[at] = by_first_vote[firsts[at]];
+    std::fill_n(sums_ + count, kPartialSums, 0.f);
+    offer.count = count;
     return all;
   }
 
   const Weights weights_;
   int count_;
-  float longest_, outmatched_;
+  float longest_, outmatched_, echo_terms_[kLanes];
   int32_t tokens_[kMostVotes];
-  float terms_[kMostVotes] = {}, sums_[kMostVotes];
+  float terms_[kMostVotes] = {}, sums_[kMostVotes + kPartialSums];
 };

@@ -38,8 +38,9 @@ def test_there_is_a_thread_for_each_allowed_cpu_after_a_fork_too(fastest, tmp_pa
         assert output_of(program, cpus).split() == [cpus, cpus]
 
 
-@pytest.mark.slow
-def test_the_kernels_are_clean_under_address_sanitizer(fastest, tmp_path):
+@pytest.fixture
+def sanitized(fastest, tmp_path):
+    """Runs Python with every library built again, under AddressSanitizer."""
     libraries = [
         output_of(*COMPILER, f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")
     ]
@@ -52,10 +53,22 @@ def test_the_kernels_are_clean_under_address_sanitizer(fastest, tmp_path):
         "XDG_CACHE_HOME": str(tmp_path),
     }
 
-    def sanitized(*arguments):
+    def run(*arguments):
         command = [sys.executable, *arguments]
         return subprocess.run(command, env=environment, cwd=HERE.parents[3], capture_output=True, text=True)
 
+    return run
+
+
+@pytest.mark.slow
+def test_the_ngram_kernels_are_clean_under_address_sanitizer(sanitized):
+    checks = "tests/ngram/test_native.py", "tests/proposers/test_blend_native.py"
+    done = sanitized("-m", "pytest", "-qxs", *checks, "-k", "corrupt")
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_the_kernels_are_clean_under_address_sanitizer(sanitized):
     assert "heap-buffer-overflow" in sanitized("-c", OVERRUN).stderr
     checks = HERE / "test_conformance.py", HERE / "test_native.py"
     done = sanitized(
