@@ -11,13 +11,19 @@ from specbench.decode.draft import Draft
 from specbench.errors import InputError
 
 
-def checked_proposal(
-    proposer: Proposer, state: State, context: Context, verifier: Verifier
-) -> tuple[Draft, State]:
+def proposal_of(proposer: Proposer, state: State, context: Context) -> tuple[Draft, State]:
+    """Calls `propose`. A combinator calls its parts through this too, so that the error names the part."""
     rows, proposal = context.limit.shape[0], proposer.propose(state, context)
     draft, state = proposal if isinstance(proposal, tuple | list) and len(proposal) == 2 else (None, None)
     if not isinstance(draft, Draft) or draft.tokens.ndim != 2 or draft.tokens.shape[0] != rows:
         raise InputError(f"Proposer {proposer.name} must return (Draft, state), with tokens [{rows}, width].")
+    return draft, state
+
+
+def checked_proposal(
+    proposer: Proposer, state: State, context: Context, verifier: Verifier
+) -> tuple[Draft, State]:
+    draft, state = proposal_of(proposer, state, context)
     if draft.width > context.draft_len:
         raise InputError(
             f"Proposer {proposer.name} drafted {draft.width} tokens with draft_len={context.draft_len}; "

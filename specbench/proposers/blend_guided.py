@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from specbench.decode.checks import proposal_of
 from specbench.decode.combinator import Combinator, States
 from specbench.decode.contracts import Context, Drafting, Proposer, Target
 from specbench.decode.draft import Draft
@@ -52,7 +53,7 @@ class Guided(Combinator):
         return dataclasses.replace(part, pass_per_level=False, keeps_accepted=False)
 
     def propose(self, state: States, context: Context) -> tuple[Draft, States]:
-        guide, inner = self.drafter.propose(state["drafter"], context.replace(min_confidence=None))
+        guide, inner = proposal_of(self.drafter, state["drafter"], context.replace(min_confidence=None))
         guide = guide.cut(context.limit).replace(probs=None)
         return self.counts.draft(state["counts"], context, guide), state | {"drafter": inner}
 

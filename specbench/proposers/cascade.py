@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+from specbench.decode.checks import proposal_of
 from specbench.decode.combinator import Combinator, States, drafters_in
 from specbench.decode.contracts import Context, Proposer
 from specbench.decode.draft import Draft
@@ -39,7 +40,9 @@ class Cascade(Combinator):
         return self.mode == "extend"
 
     def propose(self, state: States, context: Context) -> tuple[Draft, States]:
-        head, first_state = self.first.propose(state["first"], context.replace(key=fold_in(context.key, 0)))
+        head, first_state = proposal_of(
+            self.first, state["first"], context.replace(key=fold_in(context.key, 0))
+        )
         head = head.cut(context.limit)
         if self.mode == "fallback":
             rest = context.replace(limit=jnp.where(head.count > 0, 0, context.limit))
@@ -51,7 +54,9 @@ class Cascade(Combinator):
                 f"proposer.mode=extend continues a chain, but {self.first.name} drafts a tree; "
                 "make it draft a chain, or set proposer.mode=fallback."
             )
-        tail, second_state = self.second.propose(state["second"], rest.replace(key=fold_in(context.key, 1)))
+        tail, second_state = proposal_of(
+            self.second, state["second"], rest.replace(key=fold_in(context.key, 1))
+        )
         tail = tail.cut(rest.limit).replace(source=tail.source + len(self.first.sources))
         return _join(head, tail, context), {"first": first_state, "second": second_state}
 

@@ -5,6 +5,7 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from specbench.decode.checks import proposal_of
 from specbench.decode.combinator import Combinator, States
 from specbench.decode.contracts import Arrivals, Context, Memory, Outcome, Proposer, Setup
 from specbench.decode.draft import Draft, pick
@@ -25,7 +26,7 @@ class LengthPolicy(Combinator):
         return f"{self.proposer.name}, {super().name.removesuffix('_length')} length"
 
     def _draft(self, state: States, context: Context) -> tuple[Draft, States]:
-        draft, inner = self.proposer.propose(state["proposer"], context)
+        draft, inner = proposal_of(self.proposer, state["proposer"], context)
         return draft.cut(context.limit), state | {"proposer": inner}
 
 

@@ -11,6 +11,9 @@ from specbench import Draft, InputError, Law, Proposer, Request, Trace, Verifier
 from specbench.assembly import assemble
 from specbench.audit.exact import CHAINS, built_in_pairs, exact_test
 from specbench.decode.faults import Rule
+from specbench.proposers.cascade import Cascade
+from specbench.proposers.length import HeuristicLength
+from specbench.proposers.prompt_lookup import PromptLookup
 from specbench.simulate.forcing import force
 from specbench.targets.table import Table
 from tests.mocks import always, cycle
@@ -121,6 +124,20 @@ def test_a_first_attempts_slips_are_named(propose, said):
 
     with pytest.raises(InputError, match=said):
         run_decode(cycle(3), [[0]], Slips(), max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [HeuristicLength, lambda part: Cascade(part, PromptLookup()), lambda part: Cascade(PromptLookup(), part)],
+    ids=["length", "first", "second"],
+)
+def test_a_part_that_forgets_its_state_is_named(wrap):
+    class Forgets(Proposer):
+        def propose(self, state, context):
+            return Draft.of(context.tail(1))
+
+    with pytest.raises(InputError, match=r"Proposer forgets must return \(Draft, state\)"):
+        run_decode(cycle(3), [[0]], wrap(Forgets()), max_new_tokens=2)
 
 
 @pytest.mark.parametrize(("name", "shape"), [("parents", (3,)), ("count", (2, 1)), ("confidence", (2,))])
