@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from specbench.decode.control_flow import bounded_while, strided_while
+from specbench.ngram import native
 from specbench.ngram.table import WAYS, hash_tokens
 from specbench.struct import Struct, static
 from specbench.system.devices import platform
@@ -87,6 +88,11 @@ class Forest(Struct):
 
     def extended(self, texts: Int[Array, "texts capacity"], ends: Int[Array, " texts"]) -> "Forest":
         """Adds what is new of each text, lowest first. A negative token parts two sequences."""
+        if name := native.kernel("extend"):
+            *trees, tips, added = native.update(
+                name, jax.tree.leaves(self), texts, ends, by_count=self.by_count
+            )
+            return Forest(Trees(*trees), tips, added, self.by_count)
 
         def plan(forest: Forest) -> tuple[Array, Writes, Array]:
             waiting = forest.added < ends

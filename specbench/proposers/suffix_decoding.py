@@ -7,19 +7,18 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from specbench.decode.contracts import Arrivals, Context, Setup
-from specbench.decode.control_flow import bounded_while, choose
-from specbench.decode.draft import Draft, pick
+from specbench.decode.control_flow import choose
+from specbench.decode.draft import Draft
 from specbench.decode.history import History
 from specbench.errors import InputError, require_flag, require_int, require_number
-from specbench.ngram.forest import MAX_NODES, NO_NODE, Forest, Tree
+from specbench.ngram.branches import best_branches
+from specbench.ngram.forest import MAX_NODES, Forest
 from specbench.ngram.learning import fold_finished
 from specbench.ngram.responses import Responses
-from specbench.ngram.scan import for_each_row
 from specbench.proposers.counting import DEFAULT_MEMORY_CAPACITY, Counting, Learned, load_cache
-from specbench.proposers.indexing import slots
 from specbench.struct import Struct, static
 
 MAX_TREE_DEPTH = 256
@@ -113,7 +112,7 @@ class SuffixDecoding(Counting):
                     f"A suffix tree cannot hold {room:,} tokens to a depth of {self.max_tree_depth}. Lower "
                     "proposer.max_tree_depth, proposer.memory_capacity or batch_size."
                 )
-            leaders = max(setup.draft_len, 1) if self.tree else 1
+            leaders = max(setup.draft_len, 1) if self.tree else 1  # with one, a branch is a chain
             return Forest.empty(trees, setup.rows, room, self.max_tree_depth, leaders)
 
         own = forest(setup.rows, setup.capacity)
@@ -167,88 +166,22 @@ class SuffixDecoding(Counting):
         own = state.own.extended(history.tokens, history.length)
         shared = shared and shared.replace(forest=shared.forest.extended(history.tokens, history.length))
 
-        def draft_row(row: Array, tail: Array, pending: Array, written: Array, limit: Array) -> _Growth:
-            best = self._best_draft(own.tree_of(row), tail, pending, limit, context.draft_len)
-            if shared is None:
-                return best
-            # The tips in the global tree know nothing of the prompt, which a match may reach back into.
-            unseen = jnp.where(written < depth, depth, pending)
-            rival = self._best_draft(shared.forest.tree_of(row), tail, unseen, limit, context.draft_len)
-            return choose(rival.score > best.score, rival, best)
-
-        pending = jnp.zeros_like(context.limit) if context.prefix is None else context.prefix.count
-        written = history.length - history.prompt_length
-        best = for_each_row(draft_row, slots(context), context.tail(depth), pending, written, context.limit)
-        parents = best.parents[:, 1:] if self.tree else None
-        draft = Draft.of(best.tokens[:, 1:], best.count, parents=parents, confidence=best.shares[:, 1:])
-        return draft, Forests(own, shared)
-
-    def _best_draft(self, tree: Tree, tail: Array, unseen: Array, limit: Array, width: int) -> "_Growth":
-        """Grows a draft below each match, likeliest node first. Of equal scores, the longest match wins."""
-        matches = tree.suffixes(tail, unseen)[1:-1]
-        lengths = jnp.arange(1, len(matches) + 1, dtype=jnp.float32)
+        lengths = jnp.arange(1, depth, dtype=jnp.float32)
         earned = jnp.floor(self.max_spec_factor * lengths + self.max_spec_offset + 1e-6)
-        budgets, places = jnp.minimum(earned, limit), jnp.arange(width + 1, dtype=jnp.int32)
-
-        def offer(nodes: Array, rank: Array | int, reach: Array) -> tuple[Array, Array, Array]:
-            """Gives each node's child of that rank, its share, and its path's probability."""
-            leaders = tree.leaders(nodes)
-            ranked = jnp.arange(leaders.shape[1]) == jnp.reshape(rank, (-1, 1))
-            child = jnp.where(ranked, leaders, NO_NODE).max(1)
-            share = tree.count(child).astype(jnp.float32) / jnp.maximum(tree.count(nodes), 1)
-            return child, share, jnp.where(reach * share >= self.min_token_prob, reach * share, 0)
-
-        def can_grow(growth: _Growth) -> Array:
-            return (growth.count < budgets) & (growth.offers.max(1) > 0)
-
-        def step(growth: _Growth) -> _Growth:
-            grows, parent = can_grow(growth), growth.offers.argmax(1).astype(jnp.int32)
-            above, rank, reach = (
-                pick(each, parent[:, None])[:, 0] for each in (growth.nodes, growth.children, growth.reach)
+        tails, budgets = context.tail(depth), jnp.minimum(earned, context.limit[:, None])
+        pending = jnp.zeros_like(context.limit) if context.prefix is None else context.prefix.count
+        best = best_branches(own, tails, pending, budgets, self.min_token_prob, context.draft_len)
+        if shared is not None:
+            # The tips in the global tree know nothing of the prompt, which a match may reach back into.
+            unseen = jnp.where(history.length - history.prompt_length < depth, depth, pending)
+            rival = best_branches(
+                shared.forest, tails, unseen, budgets, self.min_token_prob, context.draft_len
             )
-            node, share, chance = offer(above, rank, reach)
-            is_parent = grows[:, None] & (places == parent[:, None])
-            is_new = grows[:, None] & (places == growth.count[:, None] + 1)
-
-            def with_new(old: Array, new: Array) -> Array:
-                return jnp.where(is_new, new[:, None], old)
-
-            sibling = offer(above, rank + 1, reach)[2][:, None] if self.tree else 0
-            return _Growth(
-                count=growth.count + grows,
-                score=growth.score + jnp.where(grows, chance, 0),
-                nodes=with_new(growth.nodes, node),
-                tokens=with_new(growth.tokens, tree.token(node)),
-                parents=with_new(growth.parents, parent),
-                shares=with_new(growth.shares, share),
-                reach=with_new(growth.reach, chance),
-                children=growth.children + is_parent,
-                offers=with_new(jnp.where(is_parent, sibling, growth.offers), offer(node, 0, chance)[2]),
-            )
-
-        def at_root(values: Array) -> Array:
-            return jnp.where(places == 0, values[:, None], 0)
-
-        none, sure = jnp.zeros_like(matches), jnp.ones_like(lengths)
-        roots = matches, none, none, sure, sure, none, offer(matches, 0, sure)[2]
-        begun = _Growth(none, 0 * sure, *map(at_root, roots))
-        grown = bounded_while(lambda growth: can_grow(growth).any(), step, begun, width)
-        best = len(matches) - 1 - grown.score[::-1].argmax()
-        return jax.tree.map(lambda each: each[best], grown)
-
-
-class _Growth(Struct):
-    """These are the drafts below all matches. Node 0 is the match itself."""
-
-    count: Int[Array, "*matches"]
-    score: Float[Array, "*matches"]  # the expected number of accepted tokens
-    nodes: Int[Array, "*matches nodes"]  # in the suffix tree
-    tokens: Int[Array, "*matches nodes"]
-    parents: Int[Array, "*matches nodes"]
-    shares: Float[Array, "*matches nodes"]  # of the parent's count
-    reach: Float[Array, "*matches nodes"]  # the path's probability
-    children: Int[Array, "*matches nodes"]  # drafted so far
-    offers: Float[Array, "*matches nodes"]  # the next child's path probability, or 0 if it is too low
+            best = jax.vmap(choose)(rival.score > best.score, rival, best)
+        parents = best.parents if self.tree else None
+        return Draft.of(best.tokens, best.count, parents=parents, confidence=best.shares), Forests(
+            own, shared
+        )
 
 
 def _no_text(key: str, path: str | None) -> InputError:

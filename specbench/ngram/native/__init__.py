@@ -7,13 +7,13 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from specbench.system import library
 from specbench.system.devices import platform
 
 # With this flag, integers wrap as XLA's do.
-SOURCES = library.Sources(Path(__file__).parent, ("learn", "append"), ("-fwrapv",))
+SOURCES = library.Sources(Path(__file__).parent, ("learn", "append", "extend", "branch"), ("-fwrapv",))
 # Inside `with xla_only(True)`, programs take XLA's form. Compiled ones are kept apart by it.
 xla_only = jax.make_user_context(False)
 
@@ -33,14 +33,12 @@ def _built(sources: library.Sources) -> dict[str, str]:
         return {}
 
 
-def update(
-    name: str, state: Sequence[Array], text: Int[Array, " capacity"], start: Array, end: Array, **flags: bool
-) -> Sequence[Array]:
-    """Runs a kernel that adds `text[start:end]` to `state`, in place."""
+def update(name: str, state: Sequence[Array], *passage: Array, **flags: bool) -> Sequence[Array]:
+    """Runs a kernel that adds a passage of text to `state`, in place."""
     call = jax.ffi.ffi_call(
         name,
         [jax.ShapeDtypeStruct(each.shape, jnp.int32) for each in state],
         input_output_aliases={place: place for place in range(len(state))},
         vmap_method="sequential",
     )
-    return call(*(jnp.asarray(each, jnp.int32) for each in (*state, text, start, end)), **flags)
+    return call(*(jnp.asarray(each, jnp.int32) for each in (*state, *passage)), **flags)

@@ -23,9 +23,9 @@ inline bool is_power_of_two(int64_t size) { return size > 0 && size <= 1 << 30 &
 template <class T>
 struct Array {
   T* data = nullptr;
-  int64_t shape[3] = {1, 1, 1};
+  int64_t shape[4] = {1, 1, 1, 1}, row_size = 1;
 
-  T* row(int64_t number) const { return data + number * shape[1] * shape[2]; }
+  T* row(int64_t number) const { return data + number * row_size; }
 };
 using Ints = Array<int32_t>;
 using Reals = Array<float>;
@@ -51,6 +51,7 @@ class Buffers {
     Array<T> array{static_cast<T*>(buffer.untyped_data())};
     for (size_t axis = 0; axis < shape.size(); axis++) {
       array.shape[axis] = buffer.dimensions()[axis];
+      if (axis > 0) array.row_size *= array.shape[axis];
       require(shape.begin()[axis] == kAny || shape.begin()[axis] == array.shape[axis], "an array has the wrong shape");
     }
     return array;
