@@ -68,7 +68,7 @@ class _Growth(Struct):
 
 
 def _grown(tree: Tree, matches: Array, budgets: Array, min_prob: Array | float, width: int) -> _Growth:
-    places = jnp.arange(width + 1, dtype=jnp.int32)
+    places, may_fork = jnp.arange(width + 1, dtype=jnp.int32), tree.forest.trees.leaders.shape[-1] > 1
 
     def offer(nodes: Array, rank: Array | int, reach: Array) -> tuple[Array, Array, Array]:
         """Gives each node's child of that rank, its share, and its path's probability."""
@@ -93,7 +93,7 @@ def _grown(tree: Tree, matches: Array, budgets: Array, min_prob: Array | float, 
         def with_new(old: Array, new: Array) -> Array:
             return jnp.where(is_new, new[:, None], old)
 
-        sibling = offer(above, rank + 1, reach)[2][:, None]
+        sibling = offer(above, rank + 1, reach)[2][:, None] if may_fork else 0
         return _Growth(
             count=growth.count + grows,
             score=growth.score + jnp.where(grows, chance, 0),

@@ -1,5 +1,6 @@
 """The C++ forms of learning leave the very arrays that XLA's do."""
 
+import shutil
 import warnings
 
 import jax
@@ -18,8 +19,9 @@ TEXT = np.int32([*WIDE, *np.concatenate(skewed_texts(1, 6, 300, 150)), *WIDE[::-
 
 
 def needs_compiler():
-    if native.kernel("learn") is None:
-        pytest.skip("there is no C++ compiler")
+    if jax.default_backend() != "cpu" or not shutil.which(native.library._command()[0]):
+        pytest.skip("there is no CPU with a C++ compiler")
+    assert native.kernel("learn"), "the sources do not compile"
 
 
 def scrambled(arrays, seed):
