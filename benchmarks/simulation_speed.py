@@ -175,9 +175,7 @@ def replay_speed(path: str, peer_python: str, pairs: int) -> None:
             plan = plan_decode(
                 Trace.of(replayed), replayed, proposer, draft_len=draft_len, batch_size=batch_size
             )
-            row.append(
-                spread([tokens / timed(plan.execute)[0] for _ in range(1 if "blend" in name else pairs)])
-            )
+            row.append(spread([tokens / timed(plan.execute)[0] for _ in range(pairs)]))
         rows.append(row)
     peer = subprocess.run([peer_python, "-c", TRANSFORMERS_REPLAY, path], capture_output=True, text=True)
     if peer.returncode:

@@ -62,8 +62,8 @@ def sanitized(fastest, tmp_path):
 
 @pytest.mark.slow
 def test_the_ngram_kernels_are_clean_under_address_sanitizer(sanitized):
-    checks = "tests/ngram/test_native.py", "tests/proposers/test_blend_native.py"
-    done = sanitized("-m", "pytest", "-qxs", *checks, "-k", "corrupt")
+    checks = "ngram/test_native.py", "ngram/test_forest_native.py", "proposers/test_blend_native.py"
+    done = sanitized("-m", "pytest", "-qxs", *(f"tests/{each}" for each in checks), "-k", "corrupt")
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
 
