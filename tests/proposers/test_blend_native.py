@@ -36,7 +36,8 @@ ON_A_MESH = """
 from specbench import Blend, Sampling, load_random, run_decode
 for mesh in (None, {"data": 2, "tensor": 2}):
     target, prompts = load_random("tiny", "float32", kernels="xla", mesh=mesh), [[1, 2, 3] * 4, [4], [5, 6]]
-    run = run_decode(target, prompts, Blend(), None, Sampling(0), max_new_tokens=24, batch_size=2)
+    blend, sizes = Blend(memory_capacity=2**10), {"draft_len": 4, "max_new_tokens": 12, "batch_size": 2}
+    run = run_decode(target, prompts, blend, None, Sampling(0), **sizes)
     print(run.steps["accepted"].tolist(), run.memory.learned.table.clock)
 """
 
