@@ -34,12 +34,10 @@ CONTROLS = Sampling(
     temperature=1.2, top_k=4, top_p=0.9, min_p=0.2, logit_bias={1: 0.7, 3: -0.5}, allowed_token_ids=range(5)
 )
 TARGET = markov(6, sharpness=1.25)
-# A full cache builds its tree again after each eviction, which would take most of the time.
-SMALL_TREES = SuffixDecoding(max_tree_depth=6, memory_capacity=256)
 CHAINS = {  # each with its draft length; None is the proposer's own
     "prompt_lookup": (PromptLookup(), None),
     "suffix": (Suffix(), None),
-    "suffix_decoding": (SMALL_TREES, 4),
+    "suffix_decoding": (SuffixDecoding(), None),
     "ngram_cache": (NgramCacheProposer(), None),
     "llama_cache": (LlamaCache(), None),
     "draft_model": (DraftModel(markov_draft(TARGET)), None),
@@ -48,7 +46,7 @@ CHAINS = {  # each with its draft length; None is the proposer's own
 }
 TREES = {
     "draft_tree": (DraftModel(markov_draft(TARGET), branching=(3, 2, 1)), None),
-    "suffix_decoding_tree": (SMALL_TREES.replace(tree=True, max_spec_factor=4.0), 8),
+    "suffix_decoding_tree": (SuffixDecoding(tree=True, max_spec_factor=4.0), 8),
     "blend": (Blend(), 8),
     "recycling": (Recycling(), 8),
 }
