@@ -1,4 +1,4 @@
-# A checkpoint of the Llama, Mistral, Qwen2, Qwen3 or GPT-2 family, in safetensors files.
+# A Hugging Face checkpoint, of one of the families in docs/reference/families.md.
 _target_: specbench.targets.transformer.load.load_hf
 name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder
 dtype: auto  # float32, bfloat16, or auto: bfloat16 unless the checkpoint is in float32

@@ -38,9 +38,9 @@ class FollowerTally(Struct):
 class NgramCacheProposer(Indexing, Counting):
     """This proposer drafts the commonest follower of the longest context that it has seen.
 
-    Contexts have `min_ngram` to `max_ngram` tokens. With `sample`, it draws among the `max_followers`
-    commonest. `corpus` names a fixed n-gram cache; `memory` names one that finished responses are added to,
-    up to `memory_capacity` contexts.
+    Contexts have `min_ngram` to `max_ngram` tokens. Each keeps `max_followers` followers, and with `sample`
+    it draws among them. `corpus` names a fixed n-gram cache; `memory` names one that finished responses are
+    added to, up to `memory_capacity` contexts.
     """
 
     name = "ngram_cache"

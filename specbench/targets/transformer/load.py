@@ -38,7 +38,7 @@ def load_hf(
 
     `name` is a hub name or a folder. `dtype="auto"` is bfloat16, unless the checkpoint is in float32.
 
-    `kernels` is "native" for C++ on a CPU, "xla", "auto" for the first where it can be had, or a kernel set.
+    `kernels` is "auto", which suits the device, a name such as "native", "gpu" or "xla", or a kernel set.
     """
     name = str(name) if isinstance(name, Path) else name
     require_choice(f"The dtype of {name}", dtype, DTYPES)

@@ -1,4 +1,4 @@
-"""XLA on a CPU. The sizes and operand orders come from timing whole steps; the manual gives the reasons."""
+"""XLA on a CPU. The sizes and operand orders come from timing whole steps on 2 cores of an AMD EPYC."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -16,10 +16,10 @@ MANY_TOKENS = 11  # from here on, bfloat16 multiplies fastest with the matrix on
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernels(Kernels):
-    prefill_chunk: int = 32
+    prefill_chunk: int = 32  # small, so that a prompt has little padding
     # Each query length takes seconds to compile, and a profile records one set for all batch sizes.
     narrow_widths: tuple[int, ...] = (1, 2, 4, 8, 16)
-    attention_block: int | None = 128
+    attention_block: int | None = 128  # so that a short text costs little in a large cache
 
     devices: ClassVar[str] = "CPUs"
 
