@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,21 @@ HEAD = """# Python reference
 Import each name from `specbench`. [Python](python.md) says which to use for what, and `help(name)` has
 the whole docstring. `python docs/write_api.py` writes this page from the source.
 """
+COMPONENTS = """## Writing a component
+
+In shapes, `rows` are the batch slots. A proposer, a verifier and a target each also have a `name`, which
+is by default the class's in snake case, and `caveats`, which are [sentences](timing.md#caveats) to store
+with the run.
+"""
 # Those who write a component need these classes' members, with their shapes.
 CONTRACTS = (
     *("Proposer", "Context", "History", "Tree", "Draft", "Setup", "Arrivals", "Outcome", "Scores", "Chunk"),
-    *("CacheView", "Verifier", "Law", "Target"),
+    *("Internals", "CacheView", "CachedLayer", "Drafting", "Verifier", "Law", "Target"),
 )
+# Users get these from a function, and never call the class.
+NOT_BUILT = ("Run", "Audit", "TraceComparison", "Training", "Trace")
+# Only specbench's own readers set these fields of a `Request`.
+INTERNAL = ("later", "logged_sampling", "lengths_only", "copies_user", "recordings", "place")
 SECTIONS = {
     "Decoding, auditing and training": (),
     "Proposers": ("proposers", "ngram"),
@@ -39,7 +50,7 @@ def arguments(function: Callable[..., Any]) -> str:
     """Gives the public parameters. A default that is no plain value is shown as an ellipsis."""
     shown = []
     for each in inspect.signature(function).parameters.values():
-        if each.name != "self" and not each.name.startswith("_"):
+        if each.name not in ("self", *INTERNAL) and not each.name.startswith("_"):
             is_plain = each.default is each.empty or isinstance(
                 each.default, str | int | float | tuple | None
             )
@@ -49,17 +60,29 @@ def arguments(function: Callable[..., Any]) -> str:
 
 def entry(name: str) -> str:
     public = getattr(specbench, name)
-    is_result = name in ("Run", "Audit", "TraceComparison", "Training")  # Users read these, and build none.
-    is_called = inspect.isfunction(public) or (dataclasses.is_dataclass(public) and not is_result)
+    is_called = inspect.isfunction(public) or (dataclasses.is_dataclass(public) and name not in NOT_BUILT)
     return f"- `{name}{arguments(public) if is_called else ''}`: {summary(inspect.getdoc(public))}"
+
+
+def remark_on(node: ast.stmt, lines: list[str]) -> str:
+    """Gives the comment beside a field, or else the one above it."""
+    above = takewhile(lambda line: line.lstrip().startswith("#"), reversed(lines[: node.lineno - 1]))
+    return lines[node.lineno - 1].partition("  # ")[2] or " ".join(
+        line.lstrip("# ") for line in [*above][::-1]
+    )
 
 
 def members(contract: type) -> Iterator[str]:
     source = textwrap.dedent(inspect.getsource(contract))
     for node in ast.parse(source).body[0].body:  # type: ignore[attr-defined]
         if isinstance(node, ast.AnnAssign):
-            remark = source.splitlines()[node.lineno - 1].partition("  # ")[2]
-            field = f"`{ast.unparse(node.target)}: {ast.get_source_segment(source, node.annotation)}`"
+            remark = remark_on(node, source.splitlines())
+            default = (
+                f" = {ast.unparse(node.value)}" if isinstance(node.value, ast.Constant | ast.Tuple) else ""
+            )
+            field = (
+                f"`{ast.unparse(node.target)}: {ast.get_source_segment(source, node.annotation)}{default}`"
+            )
             yield f"- {field}: {remark}".removesuffix(": ")
         elif isinstance(node, ast.FunctionDef) and not node.name.startswith("_") and node.name != "replace":
             member = getattr(contract, node.name)
@@ -76,7 +99,7 @@ def page() -> str:
     lines, others = [HEAD], sorted(set(dir(specbench)) - set(CONTRACTS), key=str.lower)
     for title in SECTIONS:
         lines += [f"## {title}\n", *(entry(name) for name in others if section_of(name) == title), ""]
-    lines.append("## Writing a component\n")
+    lines.append(COMPONENTS)
     for name in CONTRACTS:
         contract = getattr(specbench, name)
         base = contract.__base__.__name__

@@ -53,6 +53,7 @@ class Tree(Struct):
 
     @staticmethod
     def line(tokens: Int[Array, "*rows width"], count: Int[Array, "*rows"]) -> "Tree":
+        """Builds a chain."""
         return Tree(tokens, _chain_parents(tokens), count, True)
 
     @property
@@ -61,6 +62,7 @@ class Tree(Struct):
 
     @property
     def real(self) -> Bool[Array, "*rows width"]:
+        """Marks the tokens that are not padding."""
         return jnp.arange(self.width) < self.count[..., None]
 
     @property
@@ -158,7 +160,7 @@ class Draft(Tree):
         probs: Float[Array, "*rows width vocab"] | None = None,
         confidence: Float[Array, "*rows width"] | None = None,
     ) -> "Draft":
-        """Builds a chain, unless given `parents`. By default all is real, deterministic and certain."""
+        """Builds a chain, unless given `parents`. By default every token is real and deterministic."""
         tokens = jnp.asarray(tokens, jnp.int32)
         real = jnp.asarray(tokens.shape[-1] if count is None else count, jnp.int32)
         links = _chain_parents(tokens) if parents is None else jnp.asarray(parents, jnp.int32)

@@ -38,7 +38,8 @@ class Setup:
     has_logits: bool = True
     vocabulary: Vocabulary | None = None
     features: int | None = None  # the target's hidden size, if the proposer asks for hidden states
-    scanned: int = 0  # if texts are long: the places that a scan in every round would read, for each token
+    # For long texts, the positions that a search in every round reads per token. An index may then pay.
+    scanned: int = 0
 
 
 class Scores(Struct):

@@ -32,7 +32,7 @@ class Context(Struct):
     # Whatever follows a less confident token will be cut, so a costly drafter may stop there.
     min_confidence: Float[Array, ""] | float | None = None
     cache: CacheView | None = None  # the target's keys and values, if the proposer `reads_cache`
-    full_length: bool = static(default=False)  # nothing has asked for fewer than `draft_len` tokens
+    full_length: bool = static(default=False)  # no wrapper has asked for fewer than `draft_len` tokens
 
     def replace(self, **changes: Any) -> Self:
         """A new `limit` or `min_confidence` ends `full_length`, so that no wrapper has to remember it."""
@@ -50,9 +50,9 @@ class Context(Struct):
 
 
 class Proposer(Component):
-    """A proposer drafts tokens, and `propose` alone makes one.
+    """A proposer drafts tokens. Only `propose` must be written.
 
-    The other members are optional, and each group can be learned alone:
+    The other members come in groups, each of which can be learned alone:
 
     - more about its drafts: `default_draft_len`, `estimates_confidence`, `sources` and the like
     - state within a request: `prepare`, `init`, `start`, `observe`
@@ -69,11 +69,12 @@ class Proposer(Component):
 
     @property
     def default_draft_len(self) -> int:
+        """A run drafts up to this many tokens unless it sets `draft_len`."""
         return 4
 
     @property
     def longest_draft(self) -> int | None:
-        """It refuses a `draft_len` above this, so a wrapper's default stays within it."""
+        """This is the largest `draft_len` that it takes. A wrapper keeps its own default within it."""
         return None
 
     @property
@@ -88,7 +89,7 @@ class Proposer(Component):
 
     @property
     def least_vocab_size(self) -> int:
-        """Its logits, if it has any, are this wide. A trace may hold only some of those ids."""
+        """This is the size of its own vocabulary, if it has logits. A trace may use fewer ids."""
         return 0
 
     @property
@@ -106,7 +107,7 @@ class Proposer(Component):
         return self
 
     def with_default_tree(self, width: int, depth: int) -> Self:
-        """Gives this proposer drafting such a tree, if it can draft one and was given no shape of its own."""
+        """Gives a copy that drafts such a tree, if it can draft one and was given no shape of its own."""
         return self
 
     # State within a request.
@@ -157,7 +158,7 @@ class Proposer(Component):
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """It reads the residual stream after so many blocks, with no norm applied; 0 is the embeddings.
+        """Tap `b` asks for the residual stream after `b` blocks, with no norm; 0 is the embeddings.
 
         A tap is such an auxiliary hidden state. Taps reach `read_prompt`, and `observe` in
         `outcome.scores.taps`.
@@ -181,7 +182,7 @@ class Proposer(Component):
 
     @property
     def origin(self) -> dict[str, Any] | None:
-        """A run records where its weights came from: their `name`, `revision` and anything else."""
+        """This says where its weights came from, for the provenance: their `name`, `revision` and more."""
         return None
 
 
@@ -197,7 +198,7 @@ class Outcome(Struct):
     emitted: Int[Array, " rows"]
 
     def kept(self, by_node: Shaped[Array, "rows nodes *rest"]) -> Shaped[Array, "rows nodes *rest"]:
-        """Picks the old last token's entry, then the accepted tokens'. The first `emitted` are real."""
+        """Picks the entries of the root and then of the accepted nodes. The first `emitted` are real."""
         return pick(by_node, jnp.pad(self.path + 1, ((0, 0), (1, 0))))
 
 
@@ -208,12 +209,12 @@ class Drafting:
     # The query length of each pass of its network. The first pass also reads what the last round wrote.
     passes: tuple[int, ...] = ()
     weights: int | None = None  # how many a pass multiplies by; None is the cost model's draft model
-    prompt_weights: int | None = None  # the same for a token of the prompt, if that takes fewer
+    prompt_weights: int | None = None  # the weights for a token of the prompt, if that takes fewer
     model: Target | None = None  # the network, if `task=profile` can time it
     nodes: int | None = None  # the size of its drafts, if they are smaller than `draft_len`
     pass_per_level: bool = True  # a draft of depth n took the first n passes; otherwise every draft takes all
     keeps_accepted: bool = False  # it need not read again those of its own tokens that were accepted
-    reads_text: bool = True  # otherwise it has no prefill, and no pass reads what the last round wrote
+    reads_text: bool = True  # if false, it has no prefill, and no pass reads what the last round wrote
 
     def __post_init__(self) -> None:
         if not isinstance(self.passes, tuple | list):

@@ -22,7 +22,7 @@ class Law(Struct):
 class Verifier(Component):
     """A verifier is a rule for accepting drafts. It states a `Law`, and draws nothing itself."""
 
-    lossless: ClassVar[bool | None] = None  # what it claims, which it must say; the audit checks the claim
+    lossless: ClassVar[bool | None] = None  # must be set; the audit checks the claim
     handles_trees: ClassVar[bool] = False
     # Whether a lossy rule is token matching when the target is one-hot, as every lossless rule is.
     matches_when_greedy: ClassVar[bool] = False
