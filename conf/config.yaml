@@ -14,7 +14,7 @@ max_new_tokens: null  # null is 128, or for a trace its end
 eos_ids: null         # null is the model's own; mocks and traces have none
 batch_size: 1
 seed: 0
-baseline: null        # also decode plainly, in turns; null is true for a model
+baseline: null        # also time plain decoding, for the speedup; null is true for a model
 leaks: refuse         # or allow, to count what a proposer gains from answers that it has seen
 output_dir: null      # null is a new folder under results/
 
@@ -31,7 +31,7 @@ sampling:
   presence_penalty: null
   min_new_tokens: null
   coupled: false      # share noise, so that every proposer gives the same tokens
-  engine: transformers  # or vllm, llama_cpp: whose order of controls and penalty window; it turns none on
+  engine: transformers  # or vllm, llama_cpp: follow its order of controls and its penalty window
 
 wandb:
   mode: disabled      # offline or online also sends each run's numbers and figures to Weights & Biases
@@ -74,9 +74,9 @@ hydra:
           python -m specbench task=cache 'cache.inputs=[logs.jsonl]' cache.output=corpus.ngrams
         profile  time a model's passes on this device
           python -m specbench task=profile target.name=HuggingFaceTB/SmolLM2-360M-Instruct
-        acceptance  record a head on a trace, so that proposer=recorded can replay it with no model
+        acceptance  record a draft head on a trace, so that proposer=recorded can replay it with no model
           python -m specbench task=acceptance target.name=... proposer=eagle3 proposer.checkpoint=... workload.path=logs.jsonl
-        bounds   what is left to gain: the speedup with an oracle draft length, or an oracle among a cascade's parts
+        bounds   find what is left to gain, with an oracle for the draft length or for a cascade's part
           python -m specbench task=bounds workload.path=logs.jsonl proposer=suffix cost=h100 cost.model=llama-3-8b
         calibrate  time a running server, and fit the cost model to it
           python -m specbench task=calibrate server.url=http://127.0.0.1:8080 cost=h100 cost.model=qwen3-8b
