@@ -11,7 +11,7 @@ from specbench.ngram import native
 from specbench.ngram.cache import NgramCache
 from specbench.ngram.journal import Journal
 from specbench.ngram.learning import learn, least_room
-from specbench.ngram.table import COUNTS, CountTable
+from specbench.ngram.table import COUNTS, WAYS, CountTable, hash_tokens
 from tests.ngram.reference import skewed_texts
 
 WIDE = [token for follower in range(150) for token in (0, follower)]  # one context spills onto many pages
@@ -67,6 +67,22 @@ def test_both_forms_learn_the_same_through_spills_evictions_and_a_full_ring(max_
     assert "ffi_call" in str(taught.trace(*ours, 0, 1).jaxpr)
     with native.xla_only(True):
         assert "ffi_call" not in str(taught.trace(*ours, 0, 1).jaxpr)
+
+
+def test_both_forms_learn_the_same_in_an_index_that_a_crowded_bucket_has_widened():
+    needs_compiler()
+    keys = np.int32([[token, 0] for token in range(1000)])
+    crowd = np.flatnonzero(hash_tokens(keys, 32) == 0)[: WAYS + 3]
+    cache = NgramCache(1)
+    for token in crowd[:-1]:
+        cache.add([token, 1])
+    table, text = CountTable.of(cache.records, 64), np.int32(crowd[::-1])
+    assert table.index.shape == (32, WAYS + 2)
+    before = jax.tree.map(np.array, table)
+    ours = learn(table, text, 0, len(text))
+    jax.tree.map(np.testing.assert_array_equal, table, before)  # in place, but never in the caller's arrays
+    with native.xla_only(True):
+        jax.tree.map(np.testing.assert_array_equal, ours, jax.jit(learn)(table, text, 0, len(text)))
 
 
 def test_a_corrupt_table_or_span_is_survived_and_a_wrong_shape_is_refused():

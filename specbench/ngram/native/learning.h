@@ -39,7 +39,8 @@ class Learner {
   // Plans the context's first page, and the one that holds the token.
   void count(const int32_t* end, int length, int32_t token, bool wanted) {
     Write &first = writes_[length - 1], &spill = writes_[width_ + length - 1];
-    first.page = table_.read(first.row = table_.find(first.key));
+    first.row = table_.find(first.key);
+    first.page = table_.read(first.row);
     const int32_t total = first.page.total, distinct = first.page.distinct;
     const int32_t rank = rank_of(token, first.page, end, length), number = rank / kCells, cell = rank % kCells;
     first.wanted = wanted && total < kMaxTotal;
@@ -61,8 +62,11 @@ class Learner {
       std::swap(leaders.counts[leader], own.counts[cell]);
       break;
     }
-    for (Page* page : {&leaders, &own})
-      page->total = total + 1, page->distinct = distinct + (rank == distinct), page->stamp = clock_;
+    for (Page* page : {&leaders, &own}) {
+      page->total = total + 1;
+      page->distinct = distinct + (rank == distinct);
+      page->stamp = clock_;
+    }
   }
 
   // Gives the token's rank among its context's cells; if it is new, the first free one.
@@ -84,12 +88,12 @@ class Learner {
       write->victim = least_useful();
       hand_ = (uint32_t(hand_) + 1) % table_.size();
       int32_t *old_home = table_.bucket_of(table_.key_at(write->victim)), *home = write->key.bucket;
-      write->old_way = std::find(old_home, old_home + kWays, write->victim);
-      if (write->old_way == old_home + kWays) write->old_way = nullptr;
+      write->old_way = std::find(old_home, old_home + table_.ways(), write->victim);
+      if (write->old_way == old_home + table_.ways()) write->old_way = nullptr;
       // New pages with one home take its free ways in turn.
       auto shares_home = [home](const Write& other) { return other.needs_row() && other.key.bucket == home; };
       int turn = std::count_if(writes_, write, shares_home), way = 0;
-      while (way < kWays - 1 && !(home[way] == kAbsent && turn-- == 0)) way++;
+      while (way < table_.ways() - 1 && !(home[way] == kAbsent && turn-- == 0)) way++;
       write->new_way = home + way;
     }
   }
@@ -113,7 +117,8 @@ class Learner {
       if (write->needs_row() && write->old_way) *write->old_way = kAbsent;
     for (Write* write = writes_; write < writes_ + 2 * width_; write++) {
       if (!write->wanted) continue;
-      const int32_t row = write->needs_row() ? *write->new_way = write->victim : write->row;
+      const int32_t row = write->needs_row() ? write->victim : write->row;
+      if (write->needs_row()) *write->new_way = row;
       table_.page(row) = write->page;
       std::copy_n(write->key.values, width_ + 1, table_.key_at(row));
     }

@@ -33,13 +33,15 @@ struct Key {
 class Table {
  public:
   template <class Remaining>
-  explicit Table(Buffers<Remaining>& from) : pages_(from.ints({kAny, kAny})), index_(from.ints({kAny, kWays})) {
-    require(size() > 0 && size() <= INT32_MAX && is_power_of_two(buckets()), "a table has the wrong size");
+  explicit Table(Buffers<Remaining>& from) : pages_(from.ints({kAny, kAny})), index_(from.ints({kAny, kAny})) {
+    require(size() > 0 && size() <= INT32_MAX && is_power_of_two(buckets()) && ways() >= kWays,
+            "a table has the wrong size");
     require(max_ngram() >= 1 && max_ngram() <= kLongestContext, "a table's keys have the wrong length");
   }
 
   int64_t size() const { return pages_.shape[0]; }
   int64_t buckets() const { return index_.shape[0]; }
+  int64_t ways() const { return index_.shape[1]; }  // more than kWays if a bucket overflowed when it was built
   int64_t max_ngram() const { return pages_.shape[1] - kPageColumns - 1; }
   Page& page(int64_t row) const { return *reinterpret_cast<Page*>(pages_.row(row)); }
   int32_t* key_at(int64_t row) const { return pages_.row(row) + kPageColumns; }
@@ -59,18 +61,21 @@ class Table {
   // Starts to fetch the likeliest page for a key: a bucket seldom holds many.
   void prefetch(const Key& key) const {
     const int64_t row = std::clamp<int64_t>(key.bucket[0], 0, size() - 1);
-    __builtin_prefetch(&page(row)), __builtin_prefetch(&page(row).total), __builtin_prefetch(key_at(row) + max_ngram());
+    for (const int32_t* part : {page(row).tokens, &page(row).total, key_at(row) + max_ngram()})
+      __builtin_prefetch(part);
   }
 
   // Gives the key's row, or kAbsent.
   int32_t find(const Key& key) const {
     int32_t found = kAbsent;
-    uint32_t taken = 0;
+    auto look_in = [&](int64_t way) {
+      const int32_t row = key.bucket[way];
+      if (row > found && row < size() && holds(row, key)) found = row;
+    };
+    uint32_t taken = 0;  // most ways are empty, which vector instructions see at once
     for (int way = 0; way < kWays; way++) taken |= key.bucket[way] >= 0 ? 1u << way : 0;
-    for (; taken; taken &= taken - 1) {
-      const int32_t row = key.bucket[__builtin_ctz(taken)];
-      if (row < size() && holds(row, key)) found = std::max(found, row);
-    }
+    for (; taken; taken &= taken - 1) look_in(__builtin_ctz(taken));
+    for (int64_t way = kWays; way < ways(); way++) look_in(way);
     return found;
   }
 
