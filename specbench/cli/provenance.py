@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from specbench.config import CONF_DIR, PACKAGE_DIR
 from specbench.decode.combinator import drafters_in
 from specbench.decode.contracts import Proposer, Target
+from specbench.proposers.counting import Counting
 from specbench.system.fit import default_devices
 
 if TYPE_CHECKING:  # `environment` also serves where only JAX is installed
@@ -45,6 +46,7 @@ def provenance(
         "choices": job.choices,
         **models,
         "heads": _heads(proposer) if proposer else [],
+        "ngram_kernels": _ngram_kernels(proposer) if proposer else None,
         "workload": workload and {"name": workload.name, "sha256": workload.sha256},
         "input_sha256": job.input_hashes(workload),
     }
@@ -56,10 +58,16 @@ def _heads(proposer: Proposer) -> list[dict[str, Any]]:
     return [json.loads(json.dumps(each, default=str)) for each in origins if isinstance(each, dict)]
 
 
+def _ngram_kernels(proposer: Proposer) -> str | None:
+    forms = {each.ngram_kernels for each in drafters_in(proposer) if isinstance(each, Counting)}
+    return " and ".join(sorted(filter(None, forms))) or None
+
+
 def circumstances(job: "Job", parts: "Components", proposer: Proposer) -> dict[str, Any]:
     """Gives what must stay as it is, beside the config, for two stretches of work to make one run."""
     described = provenance(job, parts.target, parts.draft, proposer=proposer)
     return {key: described.get(key) for key in ("versions", "device", "target", "draft", "heads")} | {
+        "form of the n-gram kernels": described["ngram_kernels"],
         "tokenised prompts' hash": _digest(each.prompt_ids.tobytes() for each in parts.workload.requests),
         "specbench code's hash": code_state()["code_sha256"],
     }

@@ -14,6 +14,7 @@ from specbench.decode.control_flow import bounded_while
 from specbench.decode.draft import Draft
 from specbench.decode.history import History
 from specbench.errors import InputError, require_flag, require_number
+from specbench.ngram import native
 from specbench.ngram.journal import LONGEST_MATCH, Journal
 from specbench.ngram.learning import fold_finished
 from specbench.ngram.scan import for_each_row, put, slots_for
@@ -96,6 +97,11 @@ class Blend(Counting):
     def learns_mid_request(self) -> bool:
         return self.use_recycled
 
+    @property
+    def ngram_kernels(self) -> native.Form:
+        """The C++ form knows nothing of a subclass's own evidence."""
+        return native.form(blend_native.SOURCES) if type(self).sources_at is Blend.sources_at else "xla"
+
     def attach(self, target: Target) -> Any:
         if self.drafter is None:
             return self
@@ -142,7 +148,7 @@ class Blend(Counting):
         """Grows the draft. `guide` is the drafter's own."""
         pending = jnp.zeros_like(context.limit) if context.prefix is None else context.prefix.count
         rows = context.history, context.tail(LONGEST_MATCH), pending, context.limit, guide
-        grow = self._grow_natively if blend_native.is_available() else self._grow_in_xla
+        grow = self._grow_natively if self.ngram_kernels == "native" else self._grow_in_xla
         tokens, parents, confidence, source, count = grow(state, rows, context.draft_len)
         draft = Draft.of(tokens, count, parents=parents if self.tree else None, confidence=confidence)
         return draft.replace(source=source)

@@ -1,4 +1,7 @@
-"""What `blend` knows about the token after a node, from each of its sources, before any weighing."""
+"""What `blend` knows about the token after a node, from each of its sources, before any weighing.
+
+A CPU runs blend_native/evidence.h instead. Make any change in both.
+"""
 
 from collections.abc import Callable
 from typing import Any

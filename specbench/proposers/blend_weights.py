@@ -1,4 +1,7 @@
-"""How `blend` turns evidence into one estimate of the next token."""
+"""How `blend` turns evidence into one estimate of the next token.
+
+A CPU runs blend_native/votes.h instead, with these constants. Change a formula in both.
+"""
 
 import math
 

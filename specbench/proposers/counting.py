@@ -14,6 +14,7 @@ from specbench.decode.contracts import Drafting, Proposer, Setup
 from specbench.decode.history import History
 from specbench.decode.vocabulary import Vocabulary
 from specbench.errors import InputError, at, require_int
+from specbench.ngram import native
 from specbench.ngram.cache import NgramCache, checked_format
 from specbench.ngram.learning import fold_finished, learn, least_room
 from specbench.ngram.records import Records
@@ -81,6 +82,11 @@ class Counting(Proposer):
     @property
     def learns(self) -> bool:
         return self.memory is not None
+
+    @property
+    def ngram_kernels(self) -> native.Form | None:
+        """A run records the form of its inner loops. This is None if they have only one."""
+        return native.form() if self.learns else None
 
     def drafting(self, draft_len: int) -> Drafting:
         return Drafting()

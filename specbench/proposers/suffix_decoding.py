@@ -14,6 +14,7 @@ from specbench.decode.control_flow import choose
 from specbench.decode.draft import Draft
 from specbench.decode.history import History
 from specbench.errors import InputError, require_flag, require_int, require_number
+from specbench.ngram import native
 from specbench.ngram.branches import best_branches
 from specbench.ngram.forest import MAX_NODES, Forest
 from specbench.ngram.learning import fold_finished
@@ -81,6 +82,10 @@ class SuffixDecoding(Counting):
     @property
     def default_draft_len(self) -> int:
         return self.max_tree_depth
+
+    @property
+    def ngram_kernels(self) -> native.Form:
+        return native.form()
 
     def prepare(self, setup: Setup) -> Self:
         ready = super(SuffixDecoding, self.replace(corpus=None)).prepare(setup)

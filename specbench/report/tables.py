@@ -135,6 +135,7 @@ def _differences(runs: Sequence[RunRow]) -> list[str]:
     machines = {str(each.get("device")) for each in timed}
     jax_versions = {str((each.get("versions") or {}).get("jax")) for each in timed}
     kernels = {(each.get("target") or {}).get("kernels") or "xla" for each in timed}
+    ngram_kernels = {each.get("ngram_kernels") for each in timed} - {None}
     code = {str([run["provenance"].get(key) for key in ("commit", "code_sha256")]) for run in runs}
     models = [run["provenance"].get(role) or {} for run in runs for role in ("target", "draft")]
     revisions = {(str(model.get("name")), str(model.get("revision"))) for model in models}
@@ -142,7 +143,7 @@ def _differences(runs: Sequence[RunRow]) -> list[str]:
         "These runs did not all read the same workload.": len(workloads) > 1,
         "These runs were not all timed on the same kind of machine.": len(machines) > 1,
         "These runs were not all timed with the same version of JAX.": len(jax_versions) > 1,
-        "These runs were not all timed with the same kernels.": len(kernels) > 1,
+        "These runs were not all timed with the same kernels.": len(kernels) > 1 or len(ngram_kernels) > 1,
         "These runs did not all use the same revision of a model.": len(revisions) > len(dict(revisions)),
         "These runs were not all made by the same commit and code of specbench.": len(code) > 1,
     }

@@ -57,6 +57,7 @@ class Provenance(Schema):
     target: dict | None = None
     draft: dict | None = None
     heads: list[dict] | None = None
+    ngram_kernels: str | None = None
     workload: dict | None = None
     choices: dict | None = None
     input_sha256: dict | None = None

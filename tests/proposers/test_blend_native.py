@@ -29,6 +29,7 @@ TEXTS = [
     *([*text, *text[:-9]] for text in skewed_texts(3, 6, 200, VOCAB) if len(text) > 9),
     *(text[:-20] for text in EARLIER[:6] if len(text) > 20),
     np.concatenate(skewed_texts(4, 40, 300, VOCAB))[:4500].tolist(),  # longer than the window
+    [token << 14 for token in EARLIER[0]] * 2,  # these share the low bits by which votes are added up
     *([], [3], [5, 6, 7] * 60, [1] * 300),
 ]
 ROWS = len(TEXTS)
@@ -123,6 +124,16 @@ def test_both_forms_draft_the_same(tmp_path, settings):
     assert ours[0].sum() > 4 * ROWS
 
 
+def test_a_subclass_with_its_own_evidence_is_heeded():
+    class Deaf(Blend):
+        def sources_at(self, memory, row, tail, pending, width):
+            return super().sources_at(memory, row.replace(length=jnp.int32(0)), tail, pending, width)
+
+    keys, sampling = jax.random.split(jax.random.key(0), 1), Sampling(0).bind(VOCAB)
+    context = Context(history_of([[5, 6, 7] * 3], 16), keys, sampling, jnp.int32([2]), 2)
+    assert [drafted(kind(), None, context, None).count[0] for kind in (Blend, Deaf)] == [2, 0]
+
+
 def test_a_draft_is_the_same_alone_among_its_twins_and_under_vmap(tmp_path):
     blend, memory, context, _ = prepared(tmp_path, [[1, 2, 3, *TEXTS[0] * 9][:200]] * 64)
     tokens = np.array(context.history.tokens)
@@ -146,6 +157,13 @@ def test_corrupt_arguments_give_a_wrong_draft_at_worst(tmp_path, width):
         draft = jax.device_get(drafted(*broken))
         assert np.all((draft.count >= 0) & (draft.count <= width))
         assert np.all((draft.parents >= 0) & (draft.parents <= np.arange(width)))
+
+
+@pytest.mark.slow
+def test_64_bit_mode_changes_nothing(tmp_path):
+    usual = drafted(*prepared(tmp_path, guided=True))
+    with jax.enable_x64(True):
+        assert_equal(drafted(*prepared(tmp_path, guided=True)), usual)
 
 
 @pytest.mark.slow

@@ -46,12 +46,15 @@ def test_only_a_model_has_a_speed_and_lossy_runs_are_marked(frame):
         ({"draft": {"name": "m", "revision": "2"}}, {}, "revision of a model"),
         ({"target": {"name": "other", "revision": "2"}}, {}, None),
         ({"target": {"name": "m", "revision": "1", "kernels": "native avx2"}}, {}, "same kernels"),
+        ({"ngram_kernels": "xla"}, {}, "same kernels"),
+        ({"ngram_kernels": None}, {}, None),
         ({"commit": "2"}, {}, "commit and code"),
         ({"code_sha256": "2"}, {}, "commit and code"),
     ],
 )
 def test_a_caveat_says_what_makes_runs_hard_to_compare(tmp_path, provenance, summary, told):
     usual = {"versions": {"jax": "1"}, "target": {"name": "m", "revision": "1"}, "commit": "1"}
+    usual["ngram_kernels"] = "native"
     save_run(tmp_path / "a", summary={"provenance": usual, "caveats": []}, target=MODEL)
     save_run(
         tmp_path / "b", summary={"provenance": usual | provenance, "caveats": []} | summary, target=MODEL

@@ -14,6 +14,7 @@ import pytest
 from specbench import Blend, HeuristicLength, InputError, Request, Trace
 from specbench.cli import provenance
 from specbench.decode import progress
+from specbench.ngram.native import xla_only
 from specbench.proposers.recycling import Recycling
 from specbench.report.kinds.decode import KIND
 from specbench.results.folder import RunFolder
@@ -22,6 +23,7 @@ from specbench.run import plan_decode
 from specbench.tasks.decode import _can_resume
 from tests.command import SHORT, decode, run_cli
 from tests.mocks import cycle
+from tests.ngram.test_native import needs_compiler
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -97,6 +99,17 @@ def test_the_memory_is_restored_and_no_repeat_reads_another(tmp_path, interrupt)
         assert_same_results(decode(tmp_path / "run", *settings), whole)
         assert memory.read_bytes() == learned
         shutil.rmtree(tmp_path / "run")
+
+
+def test_a_run_records_the_form_of_its_ngram_kernels_and_goes_on_in_no_other(tmp_path, interrupt):
+    needs_compiler()
+    rows = ({"prompt_ids": [n], "response_ids": [1, 2, 3]} for n in range(3))
+    (tmp_path / "trace.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = "target=trace", "workload.path=trace.jsonl", "proposer=blend", "proposer.memory_capacity=64"
+    interrupt(1, *settings)
+    with xla_only(True):
+        assert "kernels has changed from native to xla" in run_cli(*settings, "output_dir=run").err
+    assert decode(tmp_path / "run", *settings)[0]["provenance"]["ngram_kernels"] == "native"
 
 
 def test_progress_is_never_mixed_with_other_work_or_thrown_away(tmp_path, interrupt, monkeypatch):

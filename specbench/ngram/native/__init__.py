@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxtyping import Array
 from specbench.system import library
 from specbench.system.devices import platform
 
+Form = Literal["native", "xla"]
 # With this flag, integers wrap as XLA's do.
 SOURCES = library.Sources(Path(__file__).parent, ("learn", "append", "extend", "branch"), ("-fwrapv",))
 # Inside `with xla_only(True)`, programs take XLA's form. Compiled ones are kept apart by it.
@@ -21,6 +23,10 @@ xla_only = jax.make_user_context(False)
 def kernel(name: str, sources: library.Sources = SOURCES) -> str | None:
     """Gives XLA's name for a kernel, or None where XLA's own form has to run."""
     return _built(sources).get(name) if platform() == "cpu" and not xla_only.value else None
+
+
+def form(sources: library.Sources = SOURCES) -> Form:
+    return "native" if kernel(sources.kernels[0], sources) else "xla"
 
 
 @functools.cache  # so that a build fails only once

@@ -24,10 +24,6 @@ SOURCES = dataclasses.replace(
 Rows = tuple[History, Int[Array, "rows longest"], Int[Array, " rows"], Int[Array, " rows"], Draft | None]
 
 
-def is_available() -> bool:
-    return native.kernel("blend", SOURCES) is not None
-
-
 def grow(
     rows: Rows,
     width: int,
