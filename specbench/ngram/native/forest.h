@@ -99,7 +99,10 @@ class Tree {
   int32_t visit(int32_t parent, int length, int32_t token, bool by_count) const {
     int32_t node = child(parent, token);
     const int32_t place = used_[0].place, times = count(node) + 1;
-    if (node == kNoNode) adopt(parent, token, node = place * depth_ + length);
+    if (node == kNoNode) {
+      node = place * depth_ + length;
+      adopt(parent, token, node);
+    }
     visits_[node] = {times, place};
     if (const int32_t fork = links_[parent].fork) promote(&leaders_[fork], node, by_count);
     return node;
@@ -108,10 +111,14 @@ class Tree {
   void adopt(int32_t parent, int32_t token, int32_t node) const {
     links_[node] = {};
     auto& [eldest, fork] = links_[parent];
-    if (eldest == kNoNode) return void(eldest = node);
+    if (eldest == kNoNode) {
+      eldest = node;
+      return;
+    }
     if (Edge* edge = edge_for(parent, token)) *edge = {parent, token, node};
     if (fork) return;
-    int32_t* leaders = &leaders_[fork = ++used_[0].fork];
+    fork = ++used_[0].fork;
+    int32_t* leaders = &leaders_[fork];
     std::fill_n(leaders, leaders_.width, kNoNode);
     leaders[0] = eldest;
   }

@@ -107,7 +107,10 @@ class Learner {
       int32_t worth = page.total == 0 ? INT32_MIN : by_recency_ ? page.stamp - clock_ : page.total;
       if (std::any_of(writes_, writes_ + 2 * width_, [&](const Write& each) { return each.row == row; }))
         worth = kMaxTotal + 1;
-      if (worth < least) least = worth, victim = row;
+      if (worth < least) {
+        least = worth;
+        victim = row;
+      }
     }
     return victim;
   }

@@ -25,7 +25,8 @@ using Echoes = std::array<int32_t, kLanes>;
 class Window {
  public:
   void open(const Request& request) {
-    start_ = std::max(request.length - kWindow, 0), length_ = request.length - start_;
+    start_ = std::max(request.length - kWindow, 0);
+    length_ = request.length - start_;
     size_ = kMargin + (length_ + kLanes - 1) / kLanes * kLanes;
     text_.assign(size_, kNoToken - 1);
     const int before = std::min(start_, kMargin);

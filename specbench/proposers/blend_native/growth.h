@@ -28,7 +28,8 @@ class Grower {
   // Each step looks below the newest node, and then drafts the likeliest candidate of any node.
   int32_t grow(const Settings& settings, bool tree, const Sources& sources, const Request& request, const Guide& guide,
                Drafted drafted) {
-    sources_ = &sources, request_ = request;
+    sources_ = &sources;
+    request_ = request;
     begin(Ballot::kMostVotes + int64_t(guide.count));
     Ballot ballot(settings.weights);
     for (int32_t newest = 0; newest < request.limit; newest++) {
@@ -42,9 +43,13 @@ class Grower {
       const int32_t token = above.offer.tokens[above.choice];
       Node& node = nodes_[newest + 1];
       descend(above, token, node);
-      node.parent = parent, node.reach = reach, node.guided = guide.step_along(above.guided, token);
-      drafted.tokens[newest] = token, drafted.parents[newest] = parent;
-      drafted.confidence[newest] = confidence, drafted.source[newest] = node.guided >= 0;
+      node.parent = parent;
+      node.reach = reach;
+      node.guided = guide.step_along(above.guided, token);
+      drafted.tokens[newest] = token;
+      drafted.parents[newest] = parent;
+      drafted.confidence[newest] = confidence;
+      drafted.source[newest] = node.guided >= 0;
       above.offer.chances[above.choice] = 0;
       choose_next(parent);
     }
@@ -65,8 +70,10 @@ class Grower {
   void begin(int64_t candidates) {
     const size_t nodes = request_.limit + size_t(1);
     auto make_room = [](auto& values, size_t size) { values.resize(std::max(values.size(), size)); };
-    make_room(nodes_, nodes), make_room(best_, nodes + kVector);
-    make_room(tokens_, nodes * candidates), make_room(chances_, nodes * candidates + kVector);
+    make_room(nodes_, nodes);
+    make_room(best_, nodes + kVector);
+    make_room(tokens_, nodes * candidates);
+    make_room(chances_, nodes * candidates + kVector);
     for (size_t at = 0; at < nodes; at++) nodes_[at].offer = {&tokens_[at * candidates], &chances_[at * candidates]};
 
     repeats_[kOwn] = sources_->own_repeats ? own_repeats(request_) : Repeats{};
@@ -74,14 +81,16 @@ class Grower {
     if (sources_->echoes) window_.open(request_);
     Node& root = nodes_[0];
     std::copy_n(request_.end - kPattern, kPattern, root.tail);
-    root.depth = root.guided = 0, root.reach = 1;
+    root.depth = root.guided = 0;
+    root.reach = 1;
     for (int kind : {kOwn, kEarlier})
       for (int at = 0; at < kRepeats; at++) root.matched[kind][at] = repeats_[kind][at].length;
   }
 
   static void descend(const Node& above, int32_t token, Node& node) {
     std::copy_n(above.tail + 1, kPattern - 1, node.tail);
-    node.tail[kPattern - 1] = token, node.depth = above.depth + 1;
+    node.tail[kPattern - 1] = token;
+    node.depth = above.depth + 1;
     for (int kind : {kOwn, kEarlier})
       for (int at = 0; at < kRepeats; at++) {
         const int32_t length = above.matched[kind][at];

@@ -22,7 +22,8 @@ struct Guide {
     for (int at = 0; at < count; at++) {
       if (parents[at] != node || !(confidence[at] > 0)) continue;
       offer.tokens[offer.count] = tokens[at];
-      theirs += offer.chances[offer.count++] = confidence[at];
+      offer.chances[offer.count++] = confidence[at];
+      theirs += confidence[at];
     }
     if (offer.count == counted) return;
     const float scale = std::max(theirs, 1.f);
@@ -33,7 +34,10 @@ struct Guide {
     for (int at = 0; at < counted; at++) {
       const float chance = offer.chances[at];
       for (int guess = counted; guess < offer.count; guess++)
-        if (offer.tokens[guess] == offer.tokens[at]) offer.chances[guess] += chance, offer.chances[at] = 0;
+        if (offer.tokens[guess] == offer.tokens[at]) {
+          offer.chances[guess] += chance;
+          offer.chances[at] = 0;
+        }
     }
   }
 };

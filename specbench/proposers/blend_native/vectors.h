@@ -74,7 +74,8 @@ inline int32_t first_largest(const float* values, int32_t count) {
   for (int lane = 0; lane < kVector; lane++) places[lane] = lane;
   for (int32_t at = 0; at < count; at += kVector, places += kVector) {
     const Wholes bits = bits_at<Wholes>(values + at) & (places < count);
-    firsts = bits > best ? places : firsts, best = larger(best, bits);
+    firsts = bits > best ? places : firsts;
+    best = larger(best, bits);
   }
   return std::min(-largest(best == largest(best) ? -firsts : spread(-count)), count - 1);
 }

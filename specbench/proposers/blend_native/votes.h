@@ -43,7 +43,8 @@ class Ballot {
   explicit Ballot(const Weights& weights) : weights_(weights) {}
 
   void open(int32_t longest_repeat) {
-    count_ = 0, longest_ = log_of(longest_repeat);
+    count_ = 0;
+    longest_ = log_of(longest_repeat);
     outmatched_ = weights_.outmatched * std::max(longest_ - log_of(kPattern), 0.f);
   }
 
@@ -87,7 +88,8 @@ class Ballot {
                     for_run(weights_.echo_resumes) * to_floats(resumes) +
                     for_run(weights_.echo_others) * log_of(1 + agreeing(pattern) - run) +
                     for_run(weights_.echo_distance) * log_of(node - place);
-      runs[part] = run | (echo < 0), longest = larger(longest, runs[part]);
+      runs[part] = run | (echo < 0);  // a comparison that holds gives -1, as an empty lane's run is
+      longest = larger(longest, runs[part]);
     }
     for (int run = largest(longest); run >= 0; run--) {
       Wholes crowds{};
@@ -108,7 +110,8 @@ class Ballot {
     int count = count_;
     for (int lane = 0, lanes = window.filled_lanes(); lane < lanes; lane++) {
       const int32_t token = window.token(window.echoes()[lane] & (kWindow - 1));
-      tokens_[count] = token, terms_[count] = echo_terms_[lane];
+      tokens_[count] = token;
+      terms_[count] = echo_terms_[lane];
       count += token >= 0;
     }
     count_ = count;
@@ -132,7 +135,8 @@ class Ballot {
       store(chances + at, weights_.sharpness * logarithm(load(sums_ + at) + 1e-20f));
     for (int at = 0; at < count; at += kVector) {
       const Floats mass = load(sums_ + at) > 0 ? exponential(load(chances + at)) : Floats{};
-      store(chances + at, mass), store(masses + at % kPartialSums, load(masses + at % kPartialSums) + mass);
+      store(chances + at, mass);
+      store(masses + at % kPartialSums, load(masses + at % kPartialSums) + mass);
     }
     float whole = exponential(weights_.unseen[0] + weights_.unseen[1] * logarithm(spread(1 + all)))[0];
     for (float mass : masses) whole += mass;
@@ -145,7 +149,8 @@ class Ballot {
   static_assert(kMostVotes % kPartialSums == 0 && kMostVotes < 256);
 
   void add(int32_t token, float term) {
-    tokens_[count_] = token, terms_[count_] = term;
+    tokens_[count_] = token;
+    terms_[count_] = term;
     count_ += token >= 0;
   }
 
@@ -160,10 +165,15 @@ class Ballot {
     for (int vote = 0; vote < votes; vote++) {
       int first = first_votes[tokens_[vote] & (kSlots - 1)];
       while (tokens_[first] != tokens_[vote]) first++;  // another token has the same low bits
-      by_first_vote[first] += terms_[vote], all += terms_[vote];
-      firsts[count] = vote, count += first == vote;
+      by_first_vote[first] += terms_[vote];
+      all += terms_[vote];
+      firsts[count] = vote;
+      count += first == vote;
     }
-    for (int at = 0; at < count; at++) offer.tokens[at] = tokens_[firsts[at]], sums_[at] = by_first_vote[firsts[at]];
+    for (int at = 0; at < count; at++) {
+      offer.tokens[at] = tokens_[firsts[at]];
+      sums_[at] = by_first_vote[firsts[at]];
+    }
     std::fill_n(sums_ + count, kPartialSums, 0.f);
     offer.count = count;
     return all;
