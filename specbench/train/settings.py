@@ -15,7 +15,7 @@ _COUNTS = ("steps", "depth", "layers", "draft_vocab", "row_tokens", "batch_token
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
-    """Says how a head is trained, in fields named as the `train.*` config keys. None suits the target."""
+    """These are the `train.*` config keys. A field that is None gets a default that suits the target."""
 
     steps: int | None = None
     epochs: float = 3.0

@@ -122,17 +122,17 @@ class Target(Component):
 
     # A model, a mock or a trace.
 
-    is_model: ClassVar[bool] = False  # passes are costly, so no batch slot is left idle
+    is_model: ClassVar[bool] = False  # if true, it is timed, and no batch slot is left idle
     has_logits: ClassVar[bool] = True
 
     @property
     def default_temperature(self) -> float:
-        """Mocks sample. Models and traces are greedy."""
+        """This is 1 for a mock, and 0 for a model or a trace."""
         return float(self.has_logits and not self.is_model)
 
     @property
     def default_max_new_tokens(self) -> int | None:
-        """A trace runs to its end."""
+        """This is 128, or None for a trace, which runs to its end."""
         return DEFAULT_MAX_NEW_TOKENS if self.has_logits else None
 
     def replayed_response(self, request: Request) -> Tokens | None:
@@ -149,7 +149,7 @@ class Target(Component):
         )
 
     def with_taps(self, taps: tuple[int, ...]) -> Self:
-        """Gives this target with `Scores.taps` filled in, on the host."""
+        """Gives a copy of this target that fills in `Scores.taps`. It runs on the host."""
         raise NotImplementedError
 
     def start_in_chunks(
