@@ -39,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--kernels", nargs="*", default=["auto"], help="each target.kernels to time")
     parser.add_argument("--python", nargs="+", default=[], help="more interpreters, for another JAX")
+    parser.add_argument("--checkout", type=Path, help="another checkout of specbench, such as a release")
     parser.add_argument("--skip", type=re.compile, help="a pattern of formats and drafters to leave out")
     parser.add_argument("--tuned-as", help="the engine whose settings serve one that tune has not seen")
     parser.add_argument("--output", type=Path, default=Path("results/peers.json"))
@@ -51,6 +52,9 @@ def start_engines(options: argparse.Namespace, threads: int) -> stages.Engines:
     ours += [(python, "auto") for python in options.python]
     workers = [Worker(python, "engine_specbench.py", kernels=kernels, **shared) for python, kernels in ours]
     engines = {worker.version: worker for worker in workers}
+    if options.checkout:
+        other = Worker(sys.executable, "engine_specbench.py", options.checkout, kernels="auto", **shared)
+        engines[f"{other.version}, in {options.checkout.resolve().name}"] = other
     if options.llama_cpp:
         shared |= {"source": options.llama_cpp, "threads": threads}
         engines[LLAMA] = Worker(sys.executable, "engine_llama_cpp.py", **shared)

@@ -65,6 +65,8 @@ def show_passes(stage: dict[str, Any]) -> None:
         }
         if own is not first:
             pairs["plain decoding / the first column's"] = first["short"], own["short"]
+            pairs["that after 1,000 tokens"] = first["long"], own.get("long")
+            pairs["prefill / the first column's"] = first["prefill"], own.get("prefill")
         if llama:
             pairs |= {
                 "plain decoding / llama.cpp's, short": (llama["short"], own["short"]),

@@ -5,14 +5,20 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
+
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 class Worker:
-    def __init__(self, python: str, script: str, **options: Any) -> None:
-        command = [python, str(Path(__file__).with_name(script))]
+    """The script and the package both come from `checkout`."""
+
+    def __init__(self, python: str, script: str, checkout: Path = CHECKOUT, **options: Any) -> None:
+        command = [python, str(checkout / "benchmarks" / "peers" / script)]
+        variables = os.environ | {"PYTHONPATH": str(checkout.resolve())}
         self.python, self.script = python, script
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables)
         self.version = self._exchange(options)
 
     def call(self, method: str, *arguments: Any) -> Any:
