@@ -8,23 +8,16 @@ HEADS holds the trainings `eagle3`, `dflash` and `dspark`. A run that is finishe
 import argparse
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pandas as pd
-from leaderboard import HEADS, run
+from boards.runs import HEADS, command, folder_name, run
 
 import specbench
-from specbench.__main__ import main
 
 SHORT_TASKS = ("mt_bench", "translation", "qa", "math_reasoning")
 ALONE, TOGETHER = ("eagle3, tree of 8", "blend, tree of 8"), "blend + eagle3, tree of 8"
 BUDGET = ("weights", "answer_tokens", "trained_tokens", "steps", "best_step", "settings", "curve", "caveats")
-
-
-def command(*keys: str) -> None:
-    if main(list(keys)):
-        sys.exit(1)
 
 
 def entries(heads: Path, corpus: Path) -> dict[str, list[str]]:
@@ -50,7 +43,7 @@ def judge(args: argparse.Namespace) -> dict[str, Path]:
         )
     questions = [f"workload.path={args.questions}"] if args.questions else []
     for label, keys in entries(args.heads, corpus).items():
-        folders[label] = folder = args.runs / "_".join(filter(str.isalnum, label.replace(",", "").split()))
+        folders[label] = folder = args.runs / folder_name(label)
         run("judge_head", [*keys, *questions], folder)
     return folders
 

@@ -13,4 +13,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      proposer: prompt_lookup,suffix,ngram_cache,llama_cache,cascade,blend,none
+      proposer: prompt_lookup,suffix,suffix_decoding,ngram_cache,llama_cache,cascade,blend,none

@@ -11,5 +11,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      proposer: prompt_lookup,suffix,ngram_cache,llama_cache,cascade,blend
+      proposer: prompt_lookup,suffix,suffix_decoding,ngram_cache,llama_cache,cascade,blend
       draft_len: 4,16

@@ -1,0 +1,1 @@
+"""The boards that experiments/leaderboard.py makes."""
