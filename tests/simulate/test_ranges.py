@@ -10,6 +10,7 @@ from specbench.cost.profile import profile_cost
 from specbench.cost.source import Flat, ratio_cost
 from specbench.proposers.none import NoDraft
 from specbench.proposers.prompt_lookup import PromptLookup
+from specbench.report.figures.estimates import describe, estimate
 from specbench.report.kinds.decode import show_summary
 from specbench.report.kinds.tune import is_too_close
 from specbench.run import plan_decode
@@ -120,6 +121,8 @@ def test_brackets_are_not_called_an_interval_when_there_is_none(run, capsys):
         predicted = predict_speedup(in_batches_of(each, 1), PROFILE)
         show_summary(each.summary | {"method": "ours", "baseline": None, "by_task": None} | predicted)
         assert ("the 95% interval, widened" in capsys.readouterr().out) == has_interval
+        (note,) = describe([estimate(predicted, "predicted_speedup")])
+        assert ("95% intervals" in note) == has_interval
 
 
 def test_a_lookup_is_not_free_under_a_profile(run):

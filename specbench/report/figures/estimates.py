@@ -42,6 +42,7 @@ class Estimate:
     runs: int = 1
     is_range: bool = False  # the runs have no interval of their own, so it only spans their values
     is_widened: bool = False  # the interval includes a cost model's error
+    is_error_alone: bool = False  # it is nothing but that error, since the run has too few questions
 
 
 Points = Iterable[tuple[float, Estimate]]
@@ -52,7 +53,9 @@ def estimate(totals: Mapping[str, Any], metric: str) -> Estimate:
     if not (isinstance(ends, list | tuple | np.ndarray) and len(ends) == 2):
         return Estimate(float(totals[metric]))
     widened = ends is totals.get(f"{metric}_range") and isinstance(cost, dict) and bool(cost.get("error"))
-    return Estimate(float(totals[metric]), (float(ends[0]), float(ends[1])), is_widened=widened)
+    alone = widened and not isinstance(totals.get(f"{metric}_ci"), list | tuple)
+    interval = float(ends[0]), float(ends[1])
+    return Estimate(float(totals[metric]), interval, is_widened=widened, is_error_alone=alone)
 
 
 def pooled(points: Iterable[tuple[Place, Estimate]]) -> dict[Place, Estimate]:
@@ -69,7 +72,8 @@ def pooled(points: Iterable[tuple[Place, Estimate]]) -> dict[Place, Estimate]:
         if is_range := not intervals and len(group) > 1:
             interval = min(values), max(values)
         widened = all(each.is_widened for each in group)
-        means[place] = Estimate(float(np.mean(values)), interval, len(group), is_range, widened)
+        alone = any(each.is_error_alone for each in group)
+        means[place] = Estimate(float(np.mean(values)), interval, len(group), is_range, widened, alone)
     return means
 
 
@@ -77,10 +81,13 @@ def describe(
     estimates: Iterable[Estimate], intervals: str = "Error bars are", ranges: str = "Dotted bars are"
 ) -> list[str]:
     shown = list(estimates)
-    widened = [each.is_widened for each in shown if each.interval and not each.is_range]
+    covering = [each for each in shown if each.interval and not (each.is_range or each.is_error_alone)]
+    widened = [each.is_widened for each in covering]
     known = "" if all(widened) else ", where that is known"
     error = f", widened by the cost model's measured error{known}" * any(widened)
     notes = [f"{intervals} 95% intervals{error}."] * bool(widened)
+    if any(each.is_error_alone for each in shown):
+        notes.append(f"{intervals} only the cost model's error where a run has too few questions.")
     notes += [f"{ranges} only the range of the runs."] * any(each.is_range for each in shown)
     fewest, most = (end(each.runs for each in shown) for end in (min, max))
     if most > 1:
