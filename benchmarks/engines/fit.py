@@ -9,6 +9,7 @@ docs/measurements/engines.md describes the data and the method. It takes two min
 
 import argparse
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import yaml
 
 from benchmarks.engines.kernels import fit_device, fit_products, read_timings
 from benchmarks.engines.overheads import ENGINES, Problem, engines_of
-from benchmarks.engines.report import COVERED, publish, range_of
+from benchmarks.engines.report import COVERED, RANGED_BY, publish, range_of
 from benchmarks.engines.settings import read_published, read_served, series_of
 from specbench.config import CONF_DIR
 from specbench.cost.device import Kernels
@@ -102,9 +103,13 @@ def main() -> None:
     }
     times = table.fitted & table.kind.isin(["step", "served"])
     errors = {
-        "speedup": errors_of(table, table.kind == "speedup", ("task", "drafter"), borrowed),
+        "speedup": errors_of(table, table.kind == "speedup", RANGED_BY, borrowed),
         "time": errors_of(table, times, ("model", "device"), borrowed),
     }
+    # Each engine's speedups come from one device, so a fit without it never saw that engine speculate.
+    of_speedup, unseen = errors["speedup"], range_of(table[table.kind == "speedup"], ("device",))
+    missing = math.sqrt(max(unseen**2 - of_speedup["held_out"] ** 2, 0))
+    of_speedup["added"]["engine"] = max(of_speedup["added"]["engine"], missing)
     engines = {name: dataclasses.asdict(each) for name, each in engines_of(constants).items()}
     rewrite(ENGINES_FILE, {"engines": engines, "errors": errors})
     publish(table, options.output)

@@ -14,6 +14,7 @@ from specbench.report.figures.palette import numbered
 from specbench.report.formats import write_csv
 
 COVERED = 0.9  # A range is meant to hold this share of the measurements.
+RANGED_BY = ("task", "drafter")  # A speedup's range is set by the fits that left these out.
 SETTING = [
     *("source", "kind", "model", "precision", "device", "devices", "engine", "task", "batch"),
     *("prompt_tokens", "output_tokens", "drafter", "levels", "level_width", "drafted", "acceptance_length"),
@@ -32,7 +33,7 @@ def coverage(speedups: pd.DataFrame, key: str) -> float:
     """Counts the speedups in their range, where neither prediction nor range saw their task or drafter."""
     inside = []
     for value, own in speedups.groupby(key):
-        error = range_of(speedups[speedups[key] != value], ("task", "drafter"))
+        error = range_of(speedups[speedups[key] != value], RANGED_BY)
         for measured, predicted in zip(own.measured, own[f"without_{key}"], strict=True):
             low, high = predicted_range(predicted, None, error)
             inside.append(low <= measured <= high)
@@ -55,14 +56,14 @@ def groups(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def errors(table: pd.DataFrame) -> Iterator[dict[str, Any]]:
     for name, rows in groups(table).items():
         is_speedup = name == "speedup"
-        for key in ("nothing", *(("task", "drafter") if is_speedup else ("model", "device", "kernels"))):
+        for key in ("nothing", "model", "device", *(RANGED_BY if is_speedup else ("kernels",))):
             predicted = rows.predicted if key == "nothing" else rows[f"without_{key}"]
             off = (predicted / rows.measured - 1).abs()
             row = {"of": name, "left_out": key, "settings": len(rows)}
             row |= {"median": round(off.median(), 3), "largest": round(off.max(), 3)}
             wrong = (rows.measured > 1.05) & (predicted < 1) | (rows.measured < 0.95) & (predicted > 1)
             row["wrong_side"] = int(wrong.sum()) if is_speedup else None
-            row["in_range"] = round(coverage(rows, key), 3) if is_speedup and key != "nothing" else None
+            row["in_range"] = round(coverage(rows, key), 3) if key in RANGED_BY else None
             yield row
 
 

@@ -148,6 +148,12 @@ def test_what_was_not_measured_borrows_constants_and_widens_the_range():
     assert all(each.error > h100.error and len(each.unmeasured) == 1 for each in others)
 
 
+def test_an_unmeasured_engine_s_range_holds_the_errors_of_fits_that_never_saw_the_engine(published):
+    speedups = published[published.kind == "speedup"]
+    off = np.abs(np.log(speedups.without_device / speedups.measured))
+    assert 0.88 <= np.mean(off <= preset(engine="trtllm").error) <= 0.92
+
+
 def test_a_device_borrows_only_the_constants_that_it_lacks():
     card, lender = preset("rtx4090"), preset("rtx_pro_6000").target.device.kernels
     own = card.target.device.kernels
