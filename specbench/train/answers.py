@@ -59,7 +59,7 @@ def usable(requests: Sequence[Request], length: int) -> tuple[list[Request], lis
         remedy = f"raise train.row_tokens from {length}" if cut else "give longer answers, or prompts alone"
         raise InputError(f"No answer has two tokens to learn from; {remedy}.")
     lost = sum(size_of(each) - max(length, len(each.prompt_ids)) for each in cut)
-    caveat = f"{len(cut)} conversations pass train.row_tokens, so {lost} tokens of answers were cut off."
+    caveat = f"train.row_tokens cut {len(cut)} of the conversations, and {lost} tokens of answers were lost."
     return kept, [caveat] * bool(cut)
 
 

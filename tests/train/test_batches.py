@@ -27,7 +27,7 @@ def test_every_answer_token_but_the_first_is_a_label_once_and_no_other_token_is(
 def test_what_a_short_row_cuts_off_is_counted():
     kept, caveats = usable([request(0, 4, 20), request(1, 15, 5), request(2, 3, 3)], 16)
     assert [each.id for each in kept] == [0, 2]
-    assert caveats == ["2 conversations pass train.row_tokens, so 12 tokens of answers were cut off."]
+    assert caveats == ["train.row_tokens cut 2 of the conversations, and 12 tokens of answers were lost."]
 
 
 def test_no_held_out_prompt_is_trained_on():
