@@ -10,4 +10,4 @@ output_dir: results/leaderboard/leaders
 hydra:
   sweeper:
     params:
-      proposer: draft_model,blend,suffix_decoding,prompt_lookup
+      proposer: draft_model,blend,suffix_decoding

@@ -18,8 +18,7 @@ EXPERIMENTS = {
     "sampled": "leaderboard_sampled",
     "large": "leaderboard_large",
 }
-# The replay's first two, and the best and the commonest of the published lookups.
-LEADERS = ("draft_model", "blend", "suffix_decoding", "prompt_lookup")
+LEADERS = ("draft_model", "blend", "suffix_decoding")  # These lead the replay, as built-in presets.
 LARGE = "target.name=HuggingFaceTB/SmolLM2-1.7B-Instruct"
 ON_LARGE = ("blend + draft_model", "draft_model", "blend")  # A head fits only its own target.
 
