@@ -79,8 +79,12 @@ def publish_spec_bench(args: Namespace) -> None:
         trace, entries[head] = with_head(trace, head, args), recorded(f"{head}.acc_len", head)
     frame = publish("spec_bench", with_draft_model(trace, answers, args), entries, args)
     shown = frame[(frame.draft_len == SHORT) & frame.label.isin(IN_FIGURE)]
-    figure = specbench.plot_by_task(shown, "tokens_per_round")
-    specbench.save_figure(figure, args.output / "spec_bench_by_task")
+    ax = specbench.plot_by_task(
+        shown.replace({"label": {"eagle3": "eagle3, barely trained"}}), "tokens_per_round"
+    )
+    # The usual note would explain the pricing, which this figure does not show.
+    ax.get_legend().set_title(f"{SHORT} drafted tokens. Error bars are 95% intervals.")
+    specbench.save_figure(ax, args.output / "spec_bench_by_task")
 
 
 def publish(board: str, trace: Path, networks: dict[str, Entry], args: Namespace) -> pd.DataFrame:
