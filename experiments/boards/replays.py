@@ -46,14 +46,16 @@ def recorded(column: str, priced_as: str) -> Entry:
 
 
 def with_head(trace: Path, head: str, args: Namespace) -> Path:
-    """Gives a copy of the trace that also holds this head's acceptance."""
+    """Gives a copy of the trace that also holds this head's acceptance. A sweep skips a finished one."""
     folder = args.runs / "recorded" / head
-    if not (folder / "acceptance.json").exists():
-        model = [f"target.name={TARGET}", "sampling.temperature=0", f"workload.path={trace}"]
-        drafter = [f"proposer={head}", f"proposer.checkpoint={args.heads / head / 'drafter'}"]
-        stored = [f"draft_len={SHORT}", f"acceptance.column={head}", f"output_dir={folder}"]
-        command("task=acceptance", *model, *drafter, *stored)
-    return folder / "generations.jsonl"
+    model = [f"target.name={TARGET}", "sampling.temperature=0", f"workload.path={trace}"]
+    drafter = [f"proposer={head}", f"proposer.checkpoint={args.heads / head / 'drafter'}"]
+    stored = [f"draft_len={SHORT}", f"acceptance.column={head}", f"output_dir={folder}"]
+    command("-m", "task=acceptance", *model, *drafter, *stored)
+    recording, *others = folder.rglob("generations.jsonl")
+    if others:
+        sys.exit(f"{folder} also holds a recording of another head or text; move it away.")
+    return recording
 
 
 def with_draft_model(trace: Path, answers: Path, args: Namespace) -> Path:
