@@ -184,9 +184,8 @@ class SuffixDecoding(Counting):
             )
             best = jax.vmap(choose)(rival.score > best.score, rival, best)
         parents = best.parents if self.tree else None
-        return Draft.of(best.tokens, best.count, parents=parents, confidence=best.shares), Forests(
-            own, shared
-        )
+        draft = Draft.of(best.tokens, best.count, parents=parents, confidence=best.shares)
+        return draft, Forests(own, shared)
 
 
 def _no_text(key: str, path: str | None) -> InputError:
